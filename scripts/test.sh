@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Lint, types and tests. Arguments go to pytest: `-m fast` takes under two minutes, and `-m gpu` needs a GPU.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh
+.venv/bin/ruff check .
+.venv/bin/ruff format --check .
+.venv/bin/mypy
+exec .venv/bin/pytest "$@"

@@ -1,0 +1,45 @@
+"""Errors that the user can fix, and how a script ends on one."""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+EXIT_GRACE_SECONDS = 10
+
+
+class UserError(Exception):
+    """Says what is wrong, where, and what to do. Shown without a traceback."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def run_script(main: Callable[[], int | None]) -> NoReturn:
+    """Run `main`, report its error, and end the process whatever threads are left."""
+    rank = f" on rank {os.environ['RANK']}" if int(os.environ.get("WORLD_SIZE", "1")) > 1 else ""
+    status = 1
+    try:
+        status = main() or 0
+    except UserError as error:
+        print(f"error{rank}: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        status = 130
+    except Exception as error:
+        if rank and "gloo" in str(error) and " by peer" in str(error):
+            print(f"stopping{rank}: another rank has ended. Its error is the cause.", file=sys.stderr)
+        else:
+            print(f"unexpected error{rank}:\n{traceback.format_exc()}", file=sys.stderr)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if status and rank:
+        os._exit(status)  # An orderly shutdown would wait for ranks that are waiting for this one.
+    # Python joins its threads at exit, and a hung env may own one.
+    watchdog = threading.Timer(EXIT_GRACE_SECONDS, os._exit, [status])
+    watchdog.daemon = True
+    watchdog.start()
+    sys.exit(status)
