@@ -1,0 +1,65 @@
+"""From the name given to --env to a class."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+from envs.base import Env
+from envs.reward_function import reward_function_env
+from user_error import UserError
+
+BUILT_IN = {
+    "calculator": "calculator:Calculator",
+    "calculator_tools": "calculator:CalculatorTools",
+    "multiply": "multiply:Multiply",
+    "gsm8k": "gsm8k:Gsm8k",
+    "gsm8k_retry": "gsm8k:Gsm8kRetry",
+    "math": "math_answer:Math",
+    "judge": "judge:Judge",
+    "skyrl_gym": "skyrl:SkyrlGym",
+    "reasoning_gym": "reasoning:ReasoningGym",
+}
+
+
+@cache
+def load(name: str) -> type[Env]:
+    """The class for a built-in name, for `file.py:Class`, or for `file.py:reward_function`."""
+    if name in BUILT_IN:
+        module, attribute = BUILT_IN[name].split(":")
+        try:
+            return getattr(importlib.import_module(f"envs.{module}"), attribute)
+        except ModuleNotFoundError as error:
+            package = str(error.name).replace("_", "-")
+            raise UserError(f"the {name} env needs an optional package. Run: pip install {package}") from None
+    file, _, attribute = name.rpartition(":")
+    if not file.endswith(".py"):
+        raise UserError(f'no env "{name}". Use path/file.py:Class, or one of: {", ".join(BUILT_IN)}.')
+    if not Path(file).is_file():
+        raise UserError(f"env file {file} does not exist.")
+    source = _run_file(Path(file).resolve())
+    found = getattr(source, attribute, None)
+    if not callable(found):
+        names = [key for key, value in vars(source).items() if getattr(value, "__module__", "") == source.__name__]
+        raise UserError(f'{file} defines no class or function "{attribute}" (found: {", ".join(names) or "none"}).')
+    if not isinstance(found, type):
+        return reward_function_env(found)
+    if not issubclass(found, Env):
+        raise UserError(f"{name} must be a subclass of envs.Env.")
+    return found
+
+
+@cache
+def _run_file(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"user_env_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # so that it can import the files beside it
+    try:
+        spec.loader.exec_module(module)
+    except Exception:
+        raise UserError(f"env file {path} failed to import:\n{traceback.format_exc(limit=-1)}") from None
+    return module

@@ -1,0 +1,39 @@
+"""Any env registered with skyrl-gym, on SkyRL's own rows."""
+
+from typing import Any
+
+import skyrl_gym
+from omegaconf import OmegaConf
+from skyrl_gym.envs.registration import registry
+
+from envs.base import Env, Message, Reply, Row, Step
+from envs.columns import prompt_of
+
+
+class SkyrlGym(Env):
+    """A row's "env_class" picks the env. `env_config` is its section of SkyRL's configuration."""
+
+    def __init__(self, env_config: dict[str, Any] | None = None, max_turns: int | None = None) -> None:
+        self.config = OmegaConf.create(env_config or {})
+        self.extras = {} if max_turns is None else {"max_turns": max_turns}
+        self.env: Any = None
+
+    @classmethod
+    def check(cls, task: Row) -> None:
+        prompt_of(task)
+        if task.get("env_class") not in registry:
+            raise ValueError(f'"env_class" is {task.get("env_class")!r}; skyrl-gym has: {", ".join(registry)}')
+
+    def reset(self, task: Row) -> list[Message]:
+        extras = {"extra_info": {}, **task, **self.extras}
+        self.env = skyrl_gym.make(task["env_class"], env_config=self.config, extras=extras)
+        return self.env.init(prompt_of(task))[0]
+
+    def step(self, reply: Reply) -> Step:
+        # Its "postprocessed_action" is ignored: what was sampled is what is trained.
+        result = self.env.step(reply.text)
+        return Step(result["reward"], result["done"], result["observations"], self.env.get_metrics())
+
+    def close(self) -> None:
+        if self.env is not None:
+            self.env.close()

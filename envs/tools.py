@@ -1,0 +1,106 @@
+"""An env made of typed Python functions."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from envs.base import Env, Message, Reply, Step, ToolCall
+from user_error import UserError
+
+
+def tool_schema(tool: Callable[..., Any] | dict[str, Any]) -> dict[str, Any]:
+    """The JSON schema that chat templates expect, from a signature and a docstring."""
+    if isinstance(tool, dict):
+        return tool if "function" in tool else {"type": "function", "function": tool}
+    return _function_schema(getattr(tool, "__func__", tool), is_method=inspect.ismethod(tool))
+
+
+@cache
+def _arguments_model(function: Callable[..., Any], is_method: bool) -> Any:
+    import pydantic
+
+    fields: dict[str, Any] = {}
+    for name, parameter in list(inspect.signature(function, eval_str=True).parameters.items())[is_method:]:
+        if parameter.annotation is parameter.empty:
+            raise UserError(f'tool {function.__name__}: give the argument "{name}" a type annotation.')
+        default = ... if parameter.default is parameter.empty else parameter.default
+        # The alias frees an argument to be called "schema" or "json", which pydantic's models use themselves.
+        fields[f"argument_{name}"] = (parameter.annotation, pydantic.Field(default, alias=name))
+    config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    return pydantic.create_model(function.__name__, __config__=config, **fields)
+
+
+@cache
+def _function_schema(function: Callable[..., Any], is_method: bool) -> dict[str, Any]:
+    import docstring_parser
+
+    docstring = docstring_parser.parse(inspect.getdoc(function) or "")
+    described = {parameter.arg_name: parameter.description for parameter in docstring.params}
+    schema = _arguments_model(function, is_method).model_json_schema()
+    for name, argument in schema["properties"].items():
+        argument.pop("title", None)
+        argument["description"] = described.get(name) or argument.get("description", "")
+    parameters = {"type": "object", "properties": schema["properties"], "required": schema.get("required", [])}
+    if "$defs" in schema:
+        parameters["$defs"] = schema["$defs"]
+    description = (docstring.description or "").strip()
+    return {
+        "type": "function",
+        "function": {"name": function.__name__, "description": description, "parameters": parameters},
+    }
+
+
+class ToolEnv(Env):
+    """Set `tools`, and write `reset` and `score`. The first reply without a tool call ends the episode."""
+
+    max_result_chars = 8000
+    _calls = 0
+    _errors = 0
+
+    def score(self, reply: Reply) -> Any:
+        """The reward for the final reply. May be async."""
+        raise NotImplementedError(f"{type(self).__name__} needs a score(reply) method")
+
+    async def step(self, reply: Reply) -> Step:
+        results = await asyncio.gather(*map(self._answer, reply.tool_calls))
+        self._calls += len(results)
+        metrics: dict[str, float] = {"tool_calls": self._calls, "tool_errors": self._errors}
+        if results:
+            return Step(observation=results, metrics=metrics)
+        return Step(reward=await _call(self.score, reply), done=True, metrics=metrics)
+
+    async def _answer(self, call: ToolCall) -> Message:
+        try:
+            result = await self._run(call)
+            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        except Exception as error:
+            self._errors += 1
+            text = f"Error: {type(error).__name__}: {error}"
+        if len(text) > self.max_result_chars:
+            text = f"{text[: self.max_result_chars]}\n[cut at {self.max_result_chars} of {len(text)} characters]"
+        return {"role": "tool", "name": call.name, "tool_call_id": call.id, "content": text}
+
+    async def _run(self, call: ToolCall) -> Any:
+        import pydantic
+
+        tools = {tool.__name__: tool for tool in self.tools if callable(tool)}
+        if call.error:
+            raise ValueError(call.error)
+        if call.name not in tools:
+            raise ValueError(f'no tool "{call.name}". The tools are: {", ".join(tools)}')
+        tool = tools[call.name]
+        try:
+            parsed = _arguments_model(getattr(tool, "__func__", tool), inspect.ismethod(tool))(**call.arguments)
+        except pydantic.ValidationError as error:
+            problems = [f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()]
+            raise ValueError("; ".join(problems)) from None
+        return await _call(tool, **{name.removeprefix("argument_"): value for name, value in parsed})
+
+
+async def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a sync or async function without blocking the event loop."""
+    result = await asyncio.to_thread(function, *args, **kwargs)
+    return await result if inspect.isawaitable(result) else result
