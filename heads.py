@@ -1,0 +1,118 @@
+"""From a micro-batch to one number for each sampled token: its log-prob, or its value."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from prefix_tree import MicroBatch
+from tree_attention import TreeLayout
+
+LOGIT_TOKENS = 2048  # logits exist for this many positions at a time, however long a path is
+CPU_BLOCK_BYTES = 4 * 2**20  # softmax works through blocks that stay in a CPU's cache
+
+
+def run_backbone(model: Any, batch: MicroBatch) -> tuple[Any, torch.Tensor]:
+    """The backbone's output, and the hidden states of the scored nodes."""
+    tree = {"tree": TreeLayout(batch.branches)} if batch.branches else {}
+    output = model.base_model(input_ids=batch.input_ids, position_ids=batch.position_ids, use_cache=False, **tree)
+    return output, output.last_hidden_state.flatten(0, 1).index_select(0, batch.scored_nodes)
+
+
+class ValueHead(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.value = nn.Linear(model.config.get_text_config().hidden_size, 1)
+
+    def forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
+        """The value of the state before each sampled token. A critic has no entropy, so that is zero."""
+        _, hidden = run_backbone(self.model, batch)
+        values = nn.functional.linear(hidden.float(), self.value.weight.float(), self.value.bias.float())
+        values = values[batch.parents, 0]
+        return values, torch.zeros_like(values)
+
+
+class LogprobHead(nn.Module):
+    def __init__(self, model: Any, temperature: float) -> None:
+        super().__init__()
+        self.model, self.temperature = model, temperature
+
+    def forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each sampled token's log-prob, and the entropy of the distribution that it came from."""
+        output, hidden = run_backbone(self.model, batch)
+        chunks = hidden.split(LOGIT_TOKENS)
+        counts = torch.bincount(batch.parents // LOGIT_TOKENS, minlength=len(chunks)).tolist()
+        parts = list(
+            zip(chunks, (batch.parents % LOGIT_TOKENS).split(counts), batch.targets.split(counts), strict=True)
+        )
+        # Backward reaches the last chunk first, so its logits can stay. The others' are computed again.
+        results = [checkpoint(self._score, type(output), *part, use_reentrant=False) for part in parts[:-1]]
+        results.append(self._score(type(output), *parts[-1]))
+        logprobs, entropy = zip(*results, strict=True)
+        return torch.cat(logprobs), torch.cat(entropy)
+
+    def _score(
+        self, output_type: type, hidden: torch.Tensor, parents: torch.Tensor, targets: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        # The model's own forward may scale or soft-cap its logits. Run it, with a backbone that returns `hidden`.
+        backbone = self.model.base_model
+        backbone.forward = lambda *args, **kwargs: output_type(last_hidden_state=hidden.unsqueeze(0))
+        try:
+            logits = self.model(input_ids=None).logits.squeeze(0)
+        finally:
+            del backbone.forward
+        logprobs, entropy = TokenLogprobs.apply(logits, parents, targets, self.temperature)
+        return logprobs, entropy[parents]
+
+
+class TokenLogprobs(torch.autograd.Function):
+    """log_softmax(logits / temperature) at (parents, targets), and each row's entropy, in fp32.
+
+    Autograd would keep several fp32 copies of the logits. This keeps only the logits, and works in blocks.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: torch.Tensor, parents: torch.Tensor, targets: torch.Tensor, temperature: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        normaliser, entropy = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
+        for rows in _blocks(logits):
+            shifted = logits[rows].to(torch.float32, copy=True).div_(temperature)
+            top = shifted.amax(-1, keepdim=True)
+            weights = shifted.sub_(top).exp()
+            total = weights.sum(-1)
+            normaliser[rows] = top[:, 0] + total.log()
+            entropy[rows] = total.log() - weights.mul_(shifted).sum(-1) / total
+        ctx.save_for_backward(logits, parents, targets, normaliser, entropy)
+        ctx.temperature = temperature
+        ctx.set_materialize_grads(False)
+        return logits[parents, targets].float() / temperature - normaliser[parents], entropy
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[torch.Tensor, None, None, None]:
+        logits, parents, targets, normaliser, entropy = ctx.saved_tensors
+        logprob_grad, entropy_grad = (None if grad is None else grad / ctx.temperature for grad in grads)
+        if logprob_grad is None:
+            logprob_grad = normaliser.new_zeros(len(parents))
+        row_grad = torch.zeros_like(normaliser).index_add_(0, parents, logprob_grad)
+        logits_grad = torch.empty_like(logits)
+        blocks = _blocks(logits)
+        bounds = torch.searchsorted(
+            parents, parents.new_tensor([rows.start for rows in blocks] + [len(logits)])
+        ).tolist()
+        for rows, first, last in zip(blocks, bounds[:-1], bounds[1:], strict=True):
+            logprobs = logits[rows].to(torch.float32, copy=True).div_(ctx.temperature).sub_(normaliser[rows, None])
+            factor = -row_grad[rows, None]
+            if entropy_grad is not None:
+                factor = factor - entropy_grad[rows, None] * (logprobs + entropy[rows, None])
+            block = logprobs.exp_().mul_(factor)
+            picked = (parents[first:last] - rows.start, targets[first:last])
+            logits_grad[rows] = block.index_put_(picked, logprob_grad[first:last], accumulate=True)
+        return logits_grad, None, None, None
+
+
+def _blocks(logits: torch.Tensor) -> list[slice]:
+    size = 512 if logits.is_cuda else max(1, CPU_BLOCK_BYTES // (4 * logits.size(1)))
+    return [slice(start, start + size) for start in range(0, len(logits), size)]

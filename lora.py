@@ -1,0 +1,70 @@
+"""LoRA (Hu et al., 2021) from `peft`, on every linear layer but the head."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+ADAPTER = "default"
+
+
+class Lora:
+    def __init__(self, model: Any, rank: int, alpha: float) -> None:
+        """Add adapters to `model`, and freeze the rest of it."""
+        from peft import LoraConfig, inject_adapter_in_model
+        from peft.tuners.lora import LoraLayer
+
+        targets = {
+            name.rpartition(".")[2]
+            for name, module in model.named_modules()
+            if type(module) in (nn.Linear, Conv1D) and module is not model.get_output_embeddings()
+        }
+        # As a pattern: given a list, peft also adapts the fused experts that go by the same names.
+        pattern = rf".*\.({'|'.join(sorted(targets))})"
+        self.config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=pattern, task_type="CAUSAL_LM")
+        self.model = inject_adapter_in_model(self.config, model, ADAPTER)
+        self.layers: dict[str, Any] = {
+            name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)
+        }
+
+    def initial_weights(self, seed: int) -> Iterator[tuple[nn.Module, torch.Tensor]]:
+        """peft's own start, drawn alike on every rank: A at random and B zero."""
+        generator = torch.Generator().manual_seed(seed)
+        for layer in self.layers.values():
+            a, b = layer.lora_A[ADAPTER], layer.lora_B[ADAPTER]
+            yield a, nn.init.kaiming_uniform_(torch.empty(a.weight.shape), a=math.sqrt(5), generator=generator)
+            yield b, torch.zeros(b.weight.shape)
+
+    @contextmanager
+    def removed(self) -> Iterator[None]:
+        """Give the model its own module names back, for loading weights or listing them."""
+        for name, layer in self.layers.items():
+            self.model.set_submodule(name, layer.base_layer)
+        try:
+            yield
+        finally:
+            for name, layer in self.layers.items():
+                self.model.set_submodule(name, layer)
+
+    @contextmanager
+    def silenced(self) -> Iterator[None]:
+        """Compute the base model. Disabling the adapters would flip `requires_grad` behind FSDP's back."""
+        for layer in self.layers.values():
+            layer.set_scale(ADAPTER, 0)
+        try:
+            yield
+        finally:
+            for layer in self.layers.values():
+                layer.set_scale(ADAPTER, 1)
+
+    def factors(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.layers[name].lora_A[ADAPTER].weight, self.layers[name].lora_B[ADAPTER].weight
+
+    def merged(self, name: str, weight: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        layer = self.layers[name]
+        left, right = (a.T, b.T) if layer.fan_in_fan_out else (b, a)
+        return torch.addmm(weight, left, right, alpha=layer.scaling[ADAPTER])

@@ -1,0 +1,141 @@
+"""Finding a model's files, and writing a Hugging Face folder. Neither holds the weights in memory."""
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from user_error import UserError, first_line
+
+if TYPE_CHECKING:
+    import torch
+
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+SHARD_BYTES = 4 * 2**30
+DEFAULT_CONTEXT_TOKENS = 4096
+
+
+def quiet_libraries() -> None:
+    """Call before importing them. Each variable can be set by hand, to see that library's log."""
+    for name, value in {
+        "TRANSFORMERS_VERBOSITY": "error",
+        "HF_HUB_VERBOSITY": "error",
+        "DATASETS_VERBOSITY": "error",
+        "VLLM_LOGGING_LEVEL": "CRITICAL",  # its errors are also raised, and it logs every request with them
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+    }.items():
+        os.environ.setdefault(name, value)
+    logging.getLogger("torch._library.triton").setLevel(logging.ERROR)
+    logging.getLogger("vllm").setLevel(os.environ["VLLM_LOGGING_LEVEL"].upper())  # it logs before it reads that
+    warnings.filterwarnings("ignore", module=r"(torch|transformers|vllm|peft|datasets)(\.|$)")
+
+
+def fetch(name: str, weights: bool = True) -> Path:
+    """The local folder of a model, downloaded if `name` is on the Hub."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+
+    folder = Path(name)
+    if not folder.is_dir():
+        patterns = SMALL_FILES + ["model*.safetensors"] * weights
+        disable_progress_bars()
+        try:
+            try:
+                folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+                _check_complete(folder, weights)
+            except (OSError, UserError):
+                enable_progress_bars()
+                folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        except Exception as error:
+            raise UserError(
+                f'model "{name}" is not a folder, and the Hub does not give it: {first_line(error)}'
+            ) from None
+        finally:
+            disable_progress_bars()
+    _check_complete(folder, weights)
+    return folder
+
+
+def _check_complete(folder: Path, weights: bool) -> None:
+    if not any(folder.glob("tokenizer*")):
+        raise UserError(f"{folder} holds no tokenizer. Give a Hugging Face model folder, such as a run's model/.")
+    for file in [folder / "config.json", *weight_files(folder)] if weights else []:
+        if not file.is_file():
+            raise UserError(f"{folder} has no {file.name}. Give a Hugging Face model with safetensors weights.")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    names = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    return [folder / name for name in sorted(names)]
+
+
+def load_config(folder: Path) -> Any:
+    from transformers import AutoConfig
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()  # of loading the weights, which comes after this
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read the configuration of {folder}: {first_line(error)}") from None
+
+
+def context_limit(folder: Path, asked: int | None) -> int:
+    positions = getattr(load_config(folder).get_text_config(), "max_position_embeddings", None)
+    if positions and asked and asked > positions:
+        raise UserError(f"--max-context-tokens {asked} is more than the model's {positions} positions.")
+    return asked or min(DEFAULT_CONTEXT_TOKENS, positions or DEFAULT_CONTEXT_TOKENS)
+
+
+def load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise UserError(f"cannot read the tokenizer of {folder}: {first_line(error)}") from None
+
+
+def end_token_ids(folder: Path) -> list[int]:
+    """The stop ids of the generation config. Its sampling settings are ignored: they would change the policy."""
+    for file in (folder / "generation_config.json", folder / "config.json"):
+        ids = json.loads(file.read_text()).get("eos_token_id") if file.exists() else None
+        if ids is not None:
+            return ids if isinstance(ids, list) else [ids]
+    return []
+
+
+def write_weights(folder: Path, weights: Iterable[tuple[str, "torch.Tensor"]]) -> None:
+    """Safetensors files in the layout of `from_pretrained`, holding one file's worth at a time."""
+    from safetensors.torch import save_file
+
+    shard: dict[str, torch.Tensor] = {}
+    file_of: dict[str, str] = {}
+    total_bytes = shard_bytes = 0
+
+    def flush(file: str) -> None:
+        save_file(shard, folder / file, metadata={"format": "pt"})
+        file_of.update(dict.fromkeys(shard, file))
+        shard.clear()
+
+    def next_file() -> str:
+        return f"model-{len(set(file_of.values())) + 1:05d}.safetensors"
+
+    for name, tensor in weights:
+        if shard and shard_bytes + tensor.nbytes > SHARD_BYTES:
+            flush(next_file())
+            shard_bytes = 0
+        shard[name] = tensor.to("cpu", copy=True).contiguous()
+        shard_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
+    if not file_of:
+        return flush("model.safetensors")
+    flush(next_file())
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": file_of}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

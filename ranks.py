@@ -1,0 +1,104 @@
+"""The processes of a job, and the few things they tell each other. Plain `python` is a job of one rank."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from user_error import UserError
+
+T = TypeVar("T")
+
+# Ranks wait on the host for each other's rollouts, which take as long as they take. A dead rank is noticed at once.
+WAIT_LIMIT = timedelta(hours=24)
+
+
+class Ranks:
+    """Each run of `tensor_parallel` ranks shares one engine. The first of them, the leader, runs its envs."""
+
+    def __init__(self, tensor_parallel: int = 1) -> None:
+        for name, alone in (("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "1")):
+            os.environ.setdefault(name, alone)  # vLLM reads these too
+        self.rank, self.count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.per_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.count))
+        if self.count % tensor_parallel:
+            raise UserError(
+                f"--tensor-parallel {tensor_parallel} must divide the number of ranks, {self.count}. "
+                f"Start with: torchrun --nproc-per-node {tensor_parallel}"
+            )
+        self.device = self._pick_device()
+        if self.per_node == self.count:  # one machine: listen on loopback only
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+            os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        if not dist.is_initialized():
+            store = dist.HashStore() if self.count == 1 else None
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.count)
+        self.host_group = dist.new_group(backend="gloo", timeout=WAIT_LIMIT)
+        self.tensor_parallel = tensor_parallel
+        self.engine_index, self.engine_count = self.rank // tensor_parallel, self.count // tensor_parallel
+        self.is_main, self.is_leader = self.rank == 0, self.rank % tensor_parallel == 0
+        if tensor_parallel > 1:
+            self.engine_group, _ = dist.new_subgroups(tensor_parallel, backend="gloo", timeout=WAIT_LIMIT)
+        self.signal = 0  # a signal that asked this rank to stop
+
+    def _pick_device(self) -> torch.device:
+        if not torch.cuda.is_available():
+            return torch.device("cpu")
+        if self.per_node > torch.cuda.device_count():
+            raise UserError(f"{self.per_node} ranks on a node with {torch.cuda.device_count()} GPUs. Use one a GPU.")
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+        return device
+
+    def mesh(self, hybrid: bool = False) -> DeviceMesh:
+        """Shard over all ranks, or (`hybrid`) within each node, replicating across nodes."""
+        if hybrid:
+            shape = (self.count // self.per_node, self.per_node)
+            return init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
+        return init_device_mesh(self.device.type, (self.count,), mesh_dim_names=("shard",))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.cpu()
+        dist.all_reduce(tensor, group=self.host_group)
+        return tensor
+
+    def from_leader(self, value: T) -> T:
+        box = [value]
+        if self.tensor_parallel > 1:
+            dist.broadcast_object_list(box, group=self.engine_group, group_src=0)
+        return box[0]
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 while the others wait. All of them get its result."""
+        result: Any = work() if self.is_main else None
+        return self.gather(result)[0]
+
+    def catch_signals(self) -> None:
+        """Turn a request to stop into `self.signal`, so that the ranks can stop together, between collectives."""
+
+        def note(number: int, frame: FrameType | None) -> None:
+            if number == self.signal == signal.SIGINT and self.count == 1:
+                raise KeyboardInterrupt  # a second Ctrl-C does not wait
+            self.signal = number
+
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+            signal.signal(number, note)
+
+    def agreed_signal(self) -> int:
+        """The signal that any rank has had, or 0."""
+        return max(self.gather(self.signal))

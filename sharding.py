@@ -1,0 +1,76 @@
+"""Building a model on the meta device, sharding it with FSDP2, and reading each rank's part of the weights."""
+
+import argparse
+from dataclasses import dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import distribute_tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_utils import LoadStateDictConfig
+
+from hardware import compute_dtype
+from model_files import load_config, weight_files
+from user_error import UserError, first_line
+
+
+@dataclass
+class ModelConfig:
+    folder: Path
+    dtype: torch.dtype  # to compute in
+    micro_batch_tokens: int = 4096
+    activation_checkpointing: bool = False
+    hybrid_shard: bool = False
+    offload: bool = False
+
+    @classmethod
+    def from_flags(cls, args: argparse.Namespace, folder: Path) -> "ModelConfig":
+        flags = {field.name: vars(args)[field.name] for field in fields(cls) if field.name in args}
+        return cls(**flags | {"folder": folder, "dtype": compute_dtype(args.dtype)})
+
+
+def empty_model(auto_class: Any, folder: Path, dtype: torch.dtype) -> Any:
+    try:
+        with torch.device("meta"):
+            return auto_class.from_config(load_config(folder), dtype=dtype)
+    except ValueError as error:
+        raise UserError(f"{folder} is not a causal language model: {first_line(error)}") from None
+
+
+def shard(root: Any, mesh: DeviceMesh, config: ModelConfig) -> None:
+    """Each layer is a unit. The embeddings and the head share the root's, so tied weights stay tied."""
+    precision = MixedPrecisionPolicy(config.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    layer_classes = root.model._no_split_modules or ()
+    for layer in [module for module in root.modules() if type(module).__name__ in layer_classes][::-1]:
+        if config.activation_checkpointing:  # transformers' own switch needs train mode, which turns dropout on
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        # On one rank, resharding would only repeat the cast from fp32.
+        fully_shard(layer, mesh=mesh, mp_policy=precision, reshard_after_forward=mesh.size() > 1)
+    fully_shard(root, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
+
+
+def load_shards(model: Any, folder: Path, device: torch.device) -> None:
+    """The second half of `from_pretrained`, which reads only this rank's slice of a sharded parameter."""
+    config = LoadStateDictConfig(
+        pretrained_model_name_or_path=str(folder),
+        device_map={"": device},
+        dtype=model.dtype,
+        weight_mapping=get_model_conversion_mapping(model),
+    )
+    report, _ = model._load_pretrained_model(model, None, [str(file) for file in weight_files(folder)], config)
+    report = model._finalize_model_loading(model, config, report)
+    if report.missing_keys:
+        raise UserError(f"{folder} lacks weights that the model needs: {', '.join(sorted(report.missing_keys)[:5])}")
+
+
+def fill(module: nn.Module, name: str, full: torch.Tensor, device: torch.device) -> None:
+    """Give a sharded parameter that no checkpoint holds its first value."""
+    empty = getattr(module, name)
+    value = distribute_tensor(full.to(device), empty.device_mesh, empty.placements, src_data_rank=None)
+    setattr(module, name, nn.Parameter(value))
