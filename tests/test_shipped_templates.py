@@ -1,0 +1,179 @@
+"""Every publisher's template that the trl package ships, read in place, against transformers' own rendering."""
+
+import importlib.util
+import re
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+from tiny import make_tokenizer
+
+from chat_template import ChatTemplate
+from envs import ToolCall
+from episode import Turn
+from template_report import report
+from user_error import UserError
+
+FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+IMAGE_ONLY = ["idefics2", "idefics3", "llava_next", "smolvlm"]
+NAMES = sorted({file.stem for file in FOLDER.glob("*.jinja") if not file.stem.endswith("_training")} - set(IMAGE_ONLY))
+CONTROL = r"<\|[\w]+\|?>|<\w+\|>|<｜[^<>\s]+｜>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</?assistant>"
+NOW = datetime(2001, 2, 3)
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "description": "Where"}},
+    "required": ["city"],
+}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Look it up.", "parameters": PARAMETERS}}]
+OPENING = [{"role": "user", "content": "What is the weather?"}]
+
+# How each family writes a call, from its publisher's format and not from our parser's inverse.
+CALLS = {
+    "hermes": '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>',
+    "plain": '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>',
+    "qwen3_coder": "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>",
+    "glm": "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>",
+    "llama3": '{"name": "weather", "parameters": {"city": "Oslo"}}',
+    "mistral": '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}',
+}
+
+
+def load(name, **options):
+    file = FOLDER / f"{name}.jinja"
+    tokenizer = make_tokenizer(
+        sorted(set(re.findall(CONTROL, file.read_text()))), eos="</s>", template=file.read_text()
+    )
+    return ChatTemplate(tokenizer, str(file), now=NOW, **options)
+
+
+def full_render(template, messages, tools=None):
+    options = dict(tools=tools, add_generation_prompt=True, strftime_now=NOW.strftime, tokenize=False)
+    return template.tokenizer.apply_chat_template(messages, **options)
+
+
+def encode(template, text):
+    return template.tokenizer.encode(text, add_special_tokens=False)
+
+
+def shows(template, messages):
+    try:
+        return messages[-1]["content"] in full_render(template, messages)
+    except Exception:
+        return False
+
+
+def test_there_are_104():
+    assert len(NAMES) == 104
+
+
+@pytest.mark.parametrize("name", IMAGE_ONLY)
+def test_templates_for_images_are_refused(name):
+    with pytest.raises(UserError, match=f"{name}.*--chat-template"):
+        load(name)
+
+
+@pytest.mark.parametrize("role", ["user", "tool"])
+@pytest.mark.parametrize("name", NAMES)
+def test_three_turns_match_a_full_render(name, role):
+    template = load(name)
+    history, as_shown = list(OPENING), list(OPENING)
+    prompt = template.prompt(history)
+    assert prompt == encode(template, full_render(template, history))
+    for number in range(3):
+        reply, seen = f"Reply {number}.", {"role": role, "content": f"Seen {number}."}
+        assistant = {"role": "assistant", "content": reply}
+        if role == "tool":
+            seen |= {"name": "weather", "tool_call_id": "c00000000"}
+        is_folded = role == "tool" and not template.probe.takes_role("tool")
+        if is_folded and shows(template, [*as_shown, assistant, seen]):
+            # It may be folded only because the template would then give the assistant no turn.
+            unprompted = template.tokenizer.apply_chat_template([*as_shown, assistant, seen], tokenize=False)
+            assert unprompted == full_render(template, [*as_shown, assistant, seen])
+        folded = {"role": "user", "content": f"<tool_response>\n{seen['content']}\n</tool_response>"}
+        as_shown += [assistant, folded if is_folded else seen]
+        expected = full_render(template, as_shown)
+        assert seen["content"] in expected
+        piece = encode(template, expected.rpartition(reply)[2])
+
+        cut = Turn(prompt, encode(template, reply), finish_reason="length")
+        assert template.appended(cut, history, 1, [seen]) == prompt + cut.sampled_ids + piece
+        # A model that writes the template's own ending must get the same prompt, with nothing doubled.
+        ends = [index + 1 for index, id in enumerate(piece[:3]) if id in template.stop_ids]
+        assert ends or name == "gptoss"  # which ends a reply with one token, and shows another in history
+        ended = Turn(prompt, cut.sampled_ids + (piece[: ends[0]] if ends else [template.end_of_turn["user"]]))
+        prompt = template.appended(ended, history, 1, [seen])
+        assert prompt == (
+            cut.prompt_ids + cut.sampled_ids + piece if ends else ended.prompt_ids + ended.sampled_ids + piece
+        )
+
+        history += [assistant, seen]
+        assert template.prompt(history) == encode(template, expected)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_tool_calls_go_round_or_are_refused_with_a_way_out(name):
+    template = load(name)
+    if template.tool_format is None:
+        with pytest.raises(UserError, match="--tool-format plain"):
+            template.prompt(OPENING, TOOLS)
+        template = load(name, tool_format="plain")
+    is_plain, history = template.tool_format == "plain", list(OPENING)
+    prompt = template.prompt(history, TOOLS)
+    assert "Look it up." in template.codec.decode(prompt)
+    for number in range(3):
+        closer = "</think>" * template.codec.decode(prompt).rstrip().endswith("<think>")
+        turn = Turn(prompt, encode(template, closer + CALLS[template.tool_format]))
+        reply, message = template.parse(turn, TOOLS, number=number)
+        assert reply.tool_calls == [ToolCall("weather", {"city": "Oslo"}, f"c000{number}0000")]
+        assert ("tool_calls" in message) != is_plain
+        result = {
+            "role": "tool",
+            "name": "weather",
+            "tool_call_id": reply.tool_calls[0].id,
+            "content": f"Rain {number}.",
+        }
+        prompt = template.appended(turn, history, 1, [result], TOOLS)
+        history += [message, result]
+        whole = template.codec.decode(template.prompt(history, TOOLS))
+        added = template.codec.decode(prompt[len(turn.prompt_ids) + len(turn.sampled_ids) :])
+        assert whole.count("Oslo") == number + 1
+        assert result["content"] in added and whole.endswith(added)
+        assert is_plain or whole == full_render(template, history, TOOLS)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_conversations_become_turns_that_parse_back(name):
+    template = load(name)
+    messages = [*OPENING, {"role": "assistant", "content": "Rain."}, {"role": "user", "content": "Sure?"}]
+    messages.append({"role": "assistant", "reasoning_content": "It is wet.", "content": "Yes."})
+    turns = template.to_turns(messages)
+    assert [turn.prompt_ids for turn in turns] == [template.prompt(messages[:1]), template.prompt(messages[:3])]
+    assert [template.parse(turn)[0].content for turn in turns] == ["Rain.", "Yes."]
+    assert template.parse(turns[1])[0].reasoning in ("It is wet.", "")
+    for turn in turns:
+        assert [id in template.stop_ids for id in turn.sampled_ids] == [False] * (len(turn.sampled_ids) - 1) + [True]
+    assert "«" in report(template)
+
+
+@pytest.mark.parametrize(
+    ("name", "tool_format", "rewrites"),
+    [
+        ("qwen2_5", "hermes", False),
+        ("qwen3", "hermes", True),
+        ("qwen3_coder", "qwen3_coder", False),
+        ("qwen3_5_think", "qwen3_coder", True),
+        ("nemotron_3_nano", "qwen3_coder", True),
+        ("glm4moe", "glm", True),
+        ("glm5", "glm", True),
+        ("laguna", "glm", False),
+        ("llama3_1", "llama3", False),
+        ("mistral_medium_3_5", "mistral", False),
+        ("smollm2", "plain", False),
+        ("deepseek_r1_distill", "plain", True),
+        ("gptoss", None, True),
+        ("gemma4", None, True),
+    ],
+)
+def test_formats_and_rewriting_are_detected(name, tool_format, rewrites):
+    template = load(name)
+    assert (template.tool_format, template.history_change() is not None) == (tool_format, rewrites)
