@@ -1,0 +1,119 @@
+"""Rewards to an advantage for each sampled token. To add an estimator, write a function and list it in ESTIMATORS.
+
+Tensors are flat over the sampled tokens of a step, episode after episode. Prompts and observations have no entry,
+so their length cannot change a return.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+EPSILON = 1e-6
+
+
+@dataclass
+class Rollouts:
+    rewards: Tensor  # [tokens], with each turn's reward on its last token
+    episode: Tensor  # [tokens], each token's episode
+    turn: Tensor  # [tokens], each token's turn, counted over the whole step
+    group: Tensor  # [episodes], each episode's group
+    values: Tensor | None = None  # [tokens], the critic's, for the state before each token
+    gamma: float = 1.0
+    gae_lambda: float = 1.0
+
+
+def grpo(r: Rollouts) -> Tensor:
+    """Shao et al., 2024 (arXiv:2402.03300): the episode's reward, standardised within its group."""
+    return _standardised(sum_by(r.rewards, r.episode), r.group)[r.episode]
+
+
+def dr_grpo(r: Rollouts) -> Tensor:
+    """Liu et al., 2025 (arXiv:2503.20783): not divided by the spread, which favours easy and hard tasks."""
+    return _centred(sum_by(r.rewards, r.episode), r.group)[r.episode]
+
+
+def rloo(r: Rollouts) -> Tensor:
+    """Ahmadian et al., 2024 (arXiv:2402.14740): the baseline is the mean of the group's other episodes."""
+    size = r.group.bincount()[r.group][r.episode]
+    return dr_grpo(r) * size / (size - 1).clamp(min=1)
+
+
+def reinforce_pp(r: Rollouts) -> Tensor:
+    """Hu, 2025 (arXiv:2501.03262): each token's discounted return, standardised over the whole step."""
+    return _whitened(_discounted(r.rewards, r.episode, r.gamma))
+
+
+def turn_grpo(r: Rollouts) -> Tensor:
+    """Baronio et al., 2025 (arXiv:2507.11948): each turn's reward to go, standardised over its group's turns.
+
+    Here gamma discounts by the turn, not by the token.
+    """
+    turn_rewards = sum_by(r.rewards, r.turn)
+    episode_of_turn = r.episode.new_zeros(len(turn_rewards)).scatter(0, r.turn, r.episode)
+    return _standardised(_discounted(turn_rewards, episode_of_turn, r.gamma), r.group[episode_of_turn])[r.turn]
+
+
+def gae(r: Rollouts) -> Tensor:
+    """Schulman et al., 2015 (arXiv:1506.02438), standardised over the whole step as PPO usually has it."""
+    assert r.values is not None
+    return _whitened(lambda_returns(r) - r.values)
+
+
+def lambda_returns(r: Rollouts) -> Tensor:
+    """What the critic learns to predict. The value after an episode's last token is 0."""
+    assert r.values is not None
+    continues = torch.cat([r.episode[1:] == r.episode[:-1], torch.tensor([False])])
+    errors = r.rewards + r.gamma * r.values.roll(-1) * continues - r.values
+    return r.values + _discounted(errors, r.episode, r.gamma * r.gae_lambda)
+
+
+ESTIMATORS = {
+    "grpo": grpo,
+    "dr_grpo": dr_grpo,
+    "rloo": rloo,
+    "reinforce_pp": reinforce_pp,
+    "turn_grpo": turn_grpo,
+    "gae": gae,
+}
+NEED_GROUPS = {"grpo", "dr_grpo", "rloo", "turn_grpo"}
+NEED_CRITIC = {"gae"}
+IGNORE_GAMMA = {"grpo", "dr_grpo", "rloo"}
+
+
+def soft_length_penalty(tokens: int, limit: int, fraction: float) -> float:
+    """Yu et al., 2025 (arXiv:2503.14476): from 0 down to -1 over the last `fraction` of the limit."""
+    return -min(1.0, max(0.0, 1 - (limit - tokens) / (limit * fraction))) if fraction else 0.0
+
+
+def sum_by(values: Tensor, index: Tensor) -> Tensor:
+    return values.new_zeros(int(index.max()) + 1).index_add(0, index, values)
+
+
+def _centred(values: Tensor, group: Tensor) -> Tensor:
+    # Taking off the group's largest first makes a tied group exactly 0, where a rounded mean would not.
+    values = (
+        values
+        - values.new_zeros(int(group.max()) + 1).scatter_reduce(0, group, values, "amax", include_self=False)[group]
+    )
+    return values - sum_by(values, group)[group] / group.bincount()[group]
+
+
+def _standardised(values: Tensor, group: Tensor) -> Tensor:
+    centred = _centred(values, group)
+    variance = sum_by(centred.square(), group) / (group.bincount() - 1).clamp(min=1)
+    return centred / (variance.sqrt()[group] + EPSILON)
+
+
+def _whitened(values: Tensor) -> Tensor:
+    return _standardised(values, torch.zeros(len(values), dtype=torch.long))
+
+
+def _discounted(values: Tensor, episode: Tensor, factor: float) -> Tensor:
+    """Each entry plus `factor` times the result for the next one of its episode, for all episodes at once."""
+    totals, lengths = values.clone(), episode.bincount()
+    last = lengths.cumsum(0) - 1
+    for distance in range(1, int(lengths.max())):
+        index = last[lengths > distance] - distance
+        totals[index] += factor * totals[index + 1]
+    return totals

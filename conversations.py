@@ -1,0 +1,129 @@
+"""Rows of supervised data to episodes whose turns hold the assistant's tokens."""
+
+import argparse
+import bisect
+import copy
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from chat_template import ChatTemplate
+from envs import Message
+from envs.base import Row
+from envs.columns import find, prompt_of
+from envs.data import Rows
+from envs.tasks import batch_positions, content_hash, hold_out, sample_positions
+from envs.tools import tool_schema
+from episode import Episode
+from message_forms import as_text_message
+from user_error import UserError
+
+REPLY_COLUMNS = ("completion", "response", "solution", "answer")
+TRIAL_ROWS = 1000  # how many to try, at most, for one that fits
+
+
+def messages_of(row: Row) -> list[Message]:
+    messages, reply = row.get("messages"), find(row, REPLY_COLUMNS)
+    if messages is None and reply is not None:
+        messages = prompt_of(row) + (
+            reply if isinstance(reply, list) else [{"role": "assistant", "content": str(reply)}]
+        )
+    if not isinstance(messages, list):
+        raise ValueError(f'needs a list of "messages", or a "prompt" and a "completion" (found: {", ".join(row)})')
+    messages = [as_text_message(message) for message in messages]
+    if not any(message["role"] == "assistant" for message in messages[1:]):
+        raise ValueError("it has no assistant message to learn from")
+    return messages
+
+
+class Conversations:
+    """The rows of a file, or of all the training episodes in a folder. Each is checked now, and rendered when used."""
+
+    def __init__(self, source: str, split: str, args: argparse.Namespace, template: ChatTemplate, limit: int) -> None:
+        files = sorted(map(str, Path(source).glob("step-*.jsonl"))) if Path(source).is_dir() else []
+        self.parts = [Rows(file, split) for file in files or [source]]
+        self.starts = [0, *accumulate(map(len, self.parts))]
+        self.source, self.template, self.limit, self.last_only = source, template, limit, args.train_on == "last"
+        indices, hashes = [], []
+        for start, rows in zip(self.starts, self.parts, strict=False):
+            for index, row in enumerate(rows):
+                try:
+                    if _is_wanted(row, args.min_reward if split == "train" else None):
+                        # Hashing the opening keeps all the episodes of one task on one side of the split.
+                        opening = messages_of(row)[: _assistant_places(row)[0]]
+                        hashes.append(content_hash(opening))
+                        indices.append(start + index)
+                except (ValueError, UserError) as error:
+                    raise UserError(f"{rows.where(index)}: {str(error).rstrip('.')}.") from None
+        self.indices, self.hashes = np.array(indices), np.array(hashes, np.uint64)
+        if not indices:
+            raise UserError(f"{source} has no finished episode with a reward of at least --min-reward.")
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def batch(self, seed: int, step: int, size: int) -> list[Episode]:
+        return self._episodes(batch_positions(len(self), seed, step, size))
+
+    def sample(self, size: int) -> list[Episode]:
+        episodes = self._episodes(sample_positions(len(self), size))
+        if not episodes:
+            raise self._too_long()
+        return episodes
+
+    def check_one_fits(self) -> None:
+        if not any(self._episodes([position]) for position in sample_positions(len(self), TRIAL_ROWS)):
+            raise self._too_long()
+
+    def _too_long(self) -> UserError:
+        return UserError(
+            f"the conversations of {self.source} are over {self.limit} tokens. Raise --max-context-tokens."
+        )
+
+    def _episodes(self, positions: list[int]) -> list[Episode]:
+        """One that is over the limit is left out, never cut."""
+        episodes = []
+        for position in positions:
+            part = bisect.bisect_right(self.starts, self.indices[position]) - 1
+            rows, index = self.parts[part], int(self.indices[position] - self.starts[part])
+            row = rows[index]
+            try:
+                tools = [tool_schema(tool) for tool in row.get("tools") or ()]
+                turns = self.template.to_turns(
+                    messages_of(row), tools, 1 if self.last_only else len(_assistant_places(row))
+                )
+            except UserError as error:
+                raise UserError(f"{rows.where(index)}: {error}") from None
+            if all(len(turn.prompt_ids) + len(turn.sampled_ids) <= self.limit for turn in turns):
+                episodes.append(Episode(position, turns=turns))
+        return episodes
+
+
+def _is_wanted(row: Row, min_reward: float | None) -> bool:
+    if "stop_reason" in row and (row["stop_reason"] in ("error", "timeout") or not row.get("turns")):
+        return False
+    if min_reward is not None and not isinstance(row.get("reward"), int | float):
+        raise ValueError('--min-reward needs a number in a "reward" column, as logged episodes have')
+    return min_reward is None or row["reward"] >= min_reward
+
+
+def _assistant_places(row: Row) -> list[int]:
+    """In a logged episode, only the messages that were sampled: not the worked examples of its prompt."""
+    places = [i for i, message in enumerate(messages_of(row)) if i and message["role"] == "assistant"]
+    return places[-len(row["turns"]) :] if "stop_reason" in row else places
+
+
+def load_conversations(
+    args: argparse.Namespace, template: ChatTemplate, limit: int
+) -> tuple[Conversations, Conversations | None]:
+    """Those to train on, and those to evaluate on."""
+    data, held_out = Conversations(args.data, "train", args, template, limit), None
+    if args.eval_every and args.eval_data:
+        held_out = Conversations(args.eval_data, "eval", args, template, limit)
+    elif args.eval_every:
+        held_out = copy.copy(data)
+        data.indices, held_out.indices = (data.indices[positions] for positions in hold_out(data.hashes, args.data))
+    for conversations in filter(None, (data, held_out)):
+        conversations.check_one_fits()
+    return data, held_out

@@ -1,0 +1,85 @@
+"""A loss for each sampled token, and its weight in the average. To add a loss, write a function and list it in LOSSES."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+MAX_LOG_RATIO = 20.0
+
+
+@dataclass
+class Tokens:
+    """Some sampled tokens. Only `logprobs` has a gradient."""
+
+    logprobs: Tensor
+    old_logprobs: Tensor  # the trainer's, under the weights that sampled them
+    advantages: Tensor
+    episode_log_ratio: Tensor  # the mean of logprobs - old_logprobs over each token's whole episode
+
+
+@dataclass
+class Clip:
+    low: float = 0.2
+    high: float = 0.2
+    dual: float = 0.0  # 0 is off
+
+
+def ratio_of(log_ratio: Tensor) -> Tensor:
+    """Bounded before exp: an infinite ratio gives a NaN gradient even where it is then clipped."""
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def _surrogate(ratio: Tensor, advantages: Tensor, clip: Clip) -> Tensor:
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip.low, 1 + clip.high) * advantages)
+
+
+def clipped(t: Tokens, clip: Clip) -> Tensor:
+    """Schulman et al., 2017 (arXiv:1707.06347), with the dual clip of Ye et al., 2019 (arXiv:1912.09729)."""
+    loss = _surrogate(ratio_of(t.logprobs - t.old_logprobs), t.advantages, clip)
+    return torch.where(t.advantages < 0, loss.minimum(-clip.dual * t.advantages), loss) if clip.dual else loss
+
+
+def gspo(t: Tokens, clip: Clip) -> Tensor:
+    """Zheng et al., 2025 (arXiv:2507.18071): one ratio for the episode. The paper's token form lets it be split."""
+    return _surrogate(ratio_of(t.episode_log_ratio + t.logprobs - t.logprobs.detach()), t.advantages, clip)
+
+
+def cispo(t: Tokens, clip: Clip) -> Tensor:
+    """MiniMax, 2025 (arXiv:2506.13585): clip the weight, not the update, so that every token keeps a gradient."""
+    weight = ratio_of(t.logprobs - t.old_logprobs).clamp(1 - clip.low, 1 + clip.high).detach()
+    return -weight * t.advantages * t.logprobs
+
+
+LOSSES = {"clipped": clipped, "gspo": gspo, "cispo": cispo}
+NEED_EPISODE_RATIO = {"gspo"}  # it takes a forward pass of its own, so for other losses it is left at 0
+
+
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    """As in the code of Schulman et al., 2017: no gain from moving further than `clip` from the old value."""
+    near = old_values + (values - old_values).clamp(-clip, clip)
+    return 0.5 * torch.maximum((values - returns).square(), (near - returns).square())
+
+
+# Estimates of KL(policy, reference) from logprobs - reference_logprobs. Schulman, 2020, "Approximating KL Divergence".
+KL_ESTIMATORS = {
+    "k1": lambda log_ratio: log_ratio,
+    "k2": lambda log_ratio: log_ratio.square() / 2,
+    "k3": lambda log_ratio: ratio_of(-log_ratio) - 1 + log_ratio,
+}
+
+# Weights for the gap between trainer and sampler, from their ratio and a cap. Yao et al., 2025, "Your Efficient RL
+# Framework Secretly Brings You Off-Policy RL Training"; for masking, Ling Team, 2025 (arXiv:2510.18855).
+CORRECTIONS = {
+    "truncate": lambda ratio, cap: ratio.clamp(max=cap),
+    "mask": lambda ratio, cap: ratio * ((1 / cap <= ratio) & (ratio <= cap)),
+    "none": lambda ratio, cap: torch.ones_like(ratio),
+}
+
+# The weight of each episode's tokens, from the lengths of all episodes in the optimizer step. It is fixed before
+# they are split over micro-batches and ranks, and so the split cannot change the gradient.
+AVERAGES = {
+    "token": lambda lengths, max_length: torch.ones_like(lengths) / lengths.sum(),
+    "episode": lambda lengths, max_length: 1 / (lengths * len(lengths)),
+    "constant": lambda lengths, max_length: torch.ones_like(lengths) / (max_length * len(lengths)),
+}

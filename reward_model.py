@@ -1,0 +1,133 @@
+"""Scoring whole conversations with a sequence-classification model, here or on a pool of vLLM servers."""
+
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from chat_template import ChatTemplate
+from envs.remote import request_json
+from episode import Episode
+from model_files import fetch, load_config, load_tokenizer
+from user_error import UserError
+
+BATCH_TOKENS = 16384
+REQUESTS_PER_REPLICA = 32
+
+
+class RewardModel:
+    """`submit` each episode as it finishes, then `finish` to add the scores. Subclasses say where they come from."""
+
+    def __init__(self, name: str, weight: float, needs_weights: bool) -> None:
+        self.folder, self.weight = fetch(name, needs_weights), weight
+        self.config, self.tokenizer = load_config(self.folder), load_tokenizer(self.folder)
+        is_classifier = any(kind.endswith("ForSequenceClassification") for kind in self.config.architectures or ())
+        if not is_classifier or self.config.num_labels != 1:
+            raise UserError(f"--reward-model {name} must be a sequence-classification model with one output.")
+        self.template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
+        if self.template and self.template.tool_format is None:
+            self.template.tool_format = "plain"  # it only reads, so its own format for calls does not matter
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", math.inf)
+        self.max_tokens = int(min(positions, self.tokenizer.model_max_length))
+        self.pending: list[tuple[Episode, Any]] = []
+
+    def encode(self, episode: Episode) -> list[int]:
+        """The messages under the reward model's own template, or as "role: content" lines if it has none."""
+        if self.template:
+            ids = self.template.codec.encode(self.template.render(episode.messages, episode.tools, False))
+        else:
+            text = "\n".join(f"{message['role']}: {message['content']}" for message in episode.messages)
+            ids = self.tokenizer.encode(text.encode(errors="replace").decode(), split_special_tokens=True)
+        episode.metrics["reward_model_cut"] = float(len(ids) > self.max_tokens)
+        # Keep the first id, which is BOS or CLS, and the end, which holds the answer.
+        return ids if len(ids) <= self.max_tokens else ids[:1] + ids[1 - self.max_tokens :]
+
+    def submit(self, episode: Episode) -> None:
+        if episode.usable:
+            self.pending.append((episode, self._start(self.encode(episode))))
+
+    def finish(self) -> None:
+        pending, self.pending = self.pending, []
+        for (episode, _), score in zip(pending, self._scores([started for _, started in pending]), strict=True):
+            if math.isfinite(score):
+                episode.turns[-1].reward += self.weight * score
+                episode.metrics["reward_model"] = score
+            else:
+                episode.stop_reason, episode.error = "error", f"the reward model gave the score {score}"
+
+    def _start(self, ids: list[int]) -> Any:
+        return ids
+
+    def _scores(self, started: list[Any]) -> list[float]:
+        raise NotImplementedError
+
+
+class Colocated(RewardModel):
+    """Each rank keeps a copy on the host, and moves it to the GPU only while scoring."""
+
+    def __init__(self, name: str, weight: float, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(name, weight, needs_weights=True)
+        self.dtype, self.device = dtype, device
+        self.model: Any = None
+
+    @torch.no_grad()
+    def _scores(self, started: list[list[int]]) -> list[float]:
+        from transformers import AutoModelForSequenceClassification
+
+        if self.model is None:
+            self.model = AutoModelForSequenceClassification.from_pretrained(self.folder, dtype=self.dtype)
+        self.model.to(self.device)
+        scores = [0.0] * len(started)
+        longest_first = sorted(range(len(started)), key=lambda index: -len(started[index]))
+        while longest_first:
+            size = max(1, BATCH_TOKENS // len(started[longest_first[0]]))
+            indices, longest_first = longest_first[:size], longest_first[size:]
+            for index, score in zip(indices, self._forward([started[index] for index in indices]), strict=True):
+                scores[index] = score
+        self.model.cpu()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+        return scores
+
+    def _forward(self, rows: list[list[int]]) -> list[float]:
+        # transformers scores the last id that is not the pad id. That is often also EOS, so pad with another.
+        last_ids = {row[-1] for row in rows}
+        pad = next(id for id in (self.config.pad_token_id or 0, *range(len(rows) + 1)) if id not in last_ids)
+        self.model.config.get_text_config().pad_token_id = pad
+        width = len(rows[0])
+        ids = torch.tensor([row + [pad] * (width - len(row)) for row in rows], device=self.device)
+        mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=self.device)
+        return self.model(input_ids=ids, attention_mask=mask).logits[:, 0].float().tolist()
+
+
+class Pool(RewardModel):
+    """Replicas take turns, and stand in for one that fails. They are sent ids, so both placements read the same."""
+
+    def __init__(self, name: str, weight: float, urls: list[str], timeout_seconds: float) -> None:
+        super().__init__(name, weight, needs_weights=False)
+        self.urls = [f"{url.rstrip('/').removesuffix('/v1')}/classify" for url in urls]
+        self.timeout_seconds = timeout_seconds
+        self.threads = ThreadPoolExecutor(REQUESTS_PER_REPLICA * len(urls))
+        for url in self.urls:
+            self._request([url], self.tokenizer.encode("Are you there?"))
+
+    def _request(self, urls: list[str], ids: list[int]) -> float:
+        try:
+            answer = request_json(urls, {"input": ids, "use_activation": False}, self.timeout_seconds)
+            return float(answer["data"][0]["probs"][0])
+        except UserError as error:
+            raise UserError(f"reward model pool: {error} scripts/reward_pool.sh starts one.") from None
+        except (LookupError, TypeError):
+            raise UserError(f"reward model pool: {urls[0]} did not answer as vLLM does: {answer!r:.200}") from None
+
+    def _start(self, ids: list[int]) -> Future[float]:
+        self.urls = self.urls[1:] + self.urls[:1]
+        return self.threads.submit(self._request, self.urls, ids)
+
+    def _scores(self, started: list[Future[float]]) -> list[float]:
+        try:
+            return [future.result() for future in started]
+        finally:
+            for future in started:
+                future.cancel()

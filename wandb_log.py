@@ -1,0 +1,71 @@
+"""Weights & Biases. It is a copy of what the run folder holds, so no failure of it stops a run."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from episode import Episode
+from user_error import first_line
+
+TABLE_EPISODES = 8
+TIMEOUT_SECONDS = 30
+
+
+class WandbLog:
+    def __init__(self, project: str, folder: Path, config: dict[str, Any], say: Callable[[str], None]) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("WANDB_SILENT", "true")
+        import wandb
+
+        self.wandb, self.say, self.warned = wandb, say, False
+        self.run: Any = None
+        options: dict[str, Any] = {"project": project, "id": config["id"], "name": folder.resolve().name, "dir": folder}
+        options |= {"config": {**config["flags"], "git_commit": config["git_commit"]}, "resume": "allow"}
+        timeout = float(os.environ.get("WANDB_INIT_TIMEOUT", TIMEOUT_SECONDS))
+        settings = {"console": "off", "init_timeout": timeout, "finish_timeout": TIMEOUT_SECONDS}
+        for mode in (None, "offline"):
+            try:
+                self.run = wandb.init(**options, mode=mode, settings=wandb.Settings(**settings))
+                # Our own step, because wandb's may not go back, and a resumed run does.
+                self.run.define_metric("*", step_metric="step")
+                say(f"wandb: {self.run.url or f'offline; upload with: wandb sync {Path(self.run.dir).parent}'}")
+                break
+            except Exception as error:
+                say(f"warning: wandb did not start{' offline' if mode else ''}: {first_line(error)}")
+
+    def log(self, row: dict[str, Any], episodes: Sequence[Episode], eval_episodes: Sequence[Episode]) -> None:
+        def send() -> None:
+            sets = {"episodes/train": episodes, "episodes/eval": eval_episodes}
+            self.run.log(row | {name: self._table(row["step"], found) for name, found in sets.items() if found})
+
+        self._attempt(send)
+
+    def finish(self, failed: bool) -> None:
+        self._attempt(lambda: self.run.finish(exit_code=int(failed)))
+
+    def _attempt(self, action: Callable[[], None]) -> None:
+        try:
+            if self.run:
+                action()
+        except Exception as error:
+            if not self.warned:
+                self.say(f"warning: wandb failed, and the run goes on: {first_line(error)}")
+            self.warned = True
+
+    def _table(self, step: int, episodes: Sequence[Episode]) -> Any:
+        rows = [
+            [
+                step,
+                e.env,
+                e.group,
+                e.reward,
+                json.dumps([turn.reward for turn in e.turns]),
+                e.stop_reason,
+                e.transcript(),
+            ]
+            for e in episodes[:TABLE_EPISODES]
+        ]
+        columns = ["step", "env", "group", "reward", "turn_rewards", "stop_reason", "conversation"]
+        return self.wandb.Table(columns=columns, data=rows)
