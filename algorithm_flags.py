@@ -40,14 +40,14 @@ def add_algorithm_flags(parser: Parser) -> None:
     add("--loss-average", default="token", metavar="NAME", help="by token, by episode, or by a constant")
     add("--clip-low", type=FRACTION, default=0.2, help="the ratio is clipped at 1 - this")
     add("--clip-high", type=NOT_NEGATIVE, default=0.2, help="and at 1 + this")
-    add("--dual-clip", type=NOT_NEGATIVE, default=0.0, help="cap on the ratio where the advantage is negative; 0 is off")
+    add("--dual-clip", type=NOT_NEGATIVE, default=0.0, help="caps the ratio for negative advantages; 0 is off")
     add("--correction", default="truncate", metavar="NAME", help="of the sampler's numerics: truncate, mask or none")
     add("--correction-cap", type=bounded(float, 1, above=True), default=2.0, help="on the trainer / sampler ratio")
-    add("--kl-coef", type=NOT_NEGATIVE, default=0.0, help="weight of the KL to the starting model; 0 loads no reference")
+    add("--kl-coef", type=NOT_NEGATIVE, default=0.0, help="of the KL to the starting model; 0 loads no reference")
     add("--kl-estimator", default="k3", metavar="NAME", help="k1, k2 or k3")
     add("--kl-in", choices=["loss", "reward"], default="loss", help="where the KL is added")
     add("--entropy-coef", type=NOT_NEGATIVE, default=0.0, help="weight of the entropy bonus")
-    add("--max-refills", type=COUNT_OR_ZERO, default=0, help="dynamic sampling: further rollouts to replace tied groups")
+    add("--max-refills", type=COUNT_OR_ZERO, default=0, help="dynamic sampling: more rollouts to replace tied groups")
     add("--overlong-filter", action=argparse.BooleanOptionalAction, default=False,
         help="leave episodes out of the loss if a token limit cut a reply")
     add("--length-penalty-fraction", type=FRACTION, default=0.0,
@@ -84,13 +84,14 @@ def _check(args: argparse.Namespace, given: set[str]) -> None:
     import advantages  # only now, because these import torch
     import losses
 
-    for name, table in {
+    tables: dict[str, dict[str, Any]] = {
         "advantage": advantages.ESTIMATORS,
         "loss": losses.LOSSES,
         "loss_average": losses.AVERAGES,
         "correction": losses.CORRECTIONS,
         "kl_estimator": losses.KL_ESTIMATORS,
-    }.items():
+    }
+    for name, table in tables.items():
         if vars(args)[name] not in table:
             raise UserError(f"--{name.replace('_', '-')} {vars(args)[name]} is not one of: {', '.join(table)}.")
 

@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +56,8 @@ class Checkpoints:
             if step > last_step:
                 raise UserError(f"the run is already at step {step}, past --steps {last_step}. Raise that to go on.")
             # Set aside, they are not lost, and do not count among the ones to keep.
-            self.ranks.on_main(lambda: [_replace(path, path.with_suffix(".damaged")) for path in damaged])
+            for path in damaged:
+                self.ranks.on_main(partial(_replace, path, path.with_suffix(".damaged")))
             return step
         if damaged or (self.folder.parent / "model").exists():
             raise UserError(f"{self.folder} has no sound checkpoint to resume. To start again, choose another --out.")
@@ -103,7 +105,7 @@ class Checkpoints:
             raise UserError(f"{self.path(step)} does not fit the model: {_cause(error)}") from None
 
     def conclude(self, step: int, models: Mapping[str, Any], template: ChatTemplate, base_model: str) -> int:
-        """End a run: save its last step, and export the policy unless a signal cut it short. Returns the exit status."""
+        """Save a run's last step, and export the policy unless a signal cut it short. Returns the exit status."""
         from run_log import say
 
         run = self.folder.parent

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from datetime import datetime
+from functools import partial
 
 from chat_template import ChatTemplate
 from engine import ENGINES, Engine, EngineConfig, choose_engine
@@ -42,7 +43,8 @@ class Collector:
             self.reward_model = Colocated(args.reward_model, args.reward_model_weight, self.dtype, ranks.device)
         self.engine = Engine(ranks)
         self.shown_errors: set[str] = set()
-        ranks.on_main(lambda: [self._try_tasks(split) for split in splits])
+        for split in splits:
+            ranks.on_main(partial(self._try_tasks, split))
 
     @contextmanager
     def started(self, now: datetime | None = None) -> Iterator[Engine]:
@@ -118,7 +120,7 @@ class Collector:
             if place and place not in self.shown_errors:
                 self.shown_errors.add(place)
                 say(
-                    f"warning: an episode of {episode.env} had an error. Others like it are only counted.\n{episode.error}"
+                    f"warning: an episode of {episode.env} failed. Others like it are only counted.\n{episode.error}"
                 )
 
     def _try_tasks(self, split: str) -> None:
@@ -156,5 +158,5 @@ class Collector:
             say(f"note: {template.name} ends a turn with text that is no token here. Only EOS and --stop end a reply.")
         if not (args.retokenize or args.single_message) and (change := template.history_change()):
             say(
-                f"note: in deployment {template.name} {change}; here turns are appended. --retokenize trains on that view."
+                f"note: in deployment {template.name} {change}, unlike here. --retokenize trains on that."
             )

@@ -175,7 +175,7 @@ class VllmEngine(Engine):
         if self.running:
             self.llm.llm_engine.abort_request([str(id) for id in self.running])
         super()._reset()
-        core = self.llm.llm_engine.engine_core.engine_core  # type: ignore[attr-defined]
+        core = self.llm.llm_engine.engine_core.engine_core
         while core.batch_queue or core.scheduler.has_requests():  # a GPU schedules ahead, and those steps hold blocks
             self.llm.llm_engine.step()
         if not self.llm.reset_prefix_cache():

@@ -1,7 +1,9 @@
-"""Defaults that depend on the machine."""
+"""Defaults that depend on the machine, and what a run uses of it."""
 
 import ctypes
 import platform
+import resource
+import sys
 
 import torch
 
@@ -9,7 +11,7 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def compute_dtype(name: str) -> torch.dtype:
-    """ "auto" is bf16 where the hardware has instructions for it. Emulated, it is slower than fp32."""
+    """By default bf16, where the hardware has instructions for it. Emulated, it is slower than fp32."""
     if name != "auto":
         return getattr(torch, name)
     if torch.cuda.is_available():
@@ -25,3 +27,10 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)
+
+
+def peak_memory() -> dict[str, float]:
+    """This process's, since it started."""
+    host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    gpu = {"memory/gpu_gib": torch.cuda.max_memory_allocated() / 2**30} if torch.cuda.is_available() else {}
+    return {"memory/host_gib": host_bytes / 2**30, **gpu}

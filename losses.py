@@ -1,4 +1,4 @@
-"""A loss for each sampled token, and its weight in the average. To add a loss, write a function and list it in LOSSES."""
+"""A loss for each sampled token, and its weight. To add a loss, write a function and list it in LOSSES."""
 
 from dataclasses import dataclass
 

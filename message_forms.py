@@ -21,7 +21,8 @@ def as_text_message(message: Any) -> Message:
     parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        if kind != "text" or message.get("images"):
+        kind = "image" if message.get("images") else kind
+        if kind != "text":
             raise UserError(
                 f"a {message['role']} message has {'image' if kind == 'text' else kind} content. Only text is supported."
             )

@@ -1,7 +1,7 @@
 """Building a model on the meta device, sharding it with FSDP2, and reading each rank's part of the weights."""
 
 import argparse
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,8 +31,8 @@ class ModelConfig:
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace, folder: Path) -> "ModelConfig":
-        flags = {field.name: vars(args)[field.name] for field in fields(cls) if field.name in args}
-        return cls(**flags | {"folder": folder, "dtype": compute_dtype(args.dtype)})
+        flags: dict[str, Any] = {field.name: vars(args)[field.name] for field in fields(cls) if field.name in args}
+        return replace(cls(folder, **flags), dtype=compute_dtype(args.dtype))
 
 
 def empty_model(auto_class: Any, folder: Path, dtype: torch.dtype) -> Any:

@@ -126,7 +126,7 @@ def add_run_flags(parser: Parser) -> Callable[..., Any]:
     add = parser.add_argument_group("run").add_argument
     add("--out", metavar="FOLDER", help="an existing run there is resumed; if not given, a new folder under runs/")
     add("--seed", type=COUNT_OR_ZERO, default=0, help="for the order of the data, and for sampling")
-    add("--save-every", type=COUNT_OR_ZERO, default=20, help="steps; the last is always saved, and so is one on a signal")
+    add("--save-every", type=COUNT_OR_ZERO, default=20, help="steps; a run also saves when it ends or is stopped")
     add("--keep-checkpoints", type=COUNT, default=2, help="the newest")
     add("--eval-every", type=COUNT_OR_ZERO, default=20, help="steps, and also first and last; 0 is never")
     add("--wandb-project", help="also log to Weights & Biases")

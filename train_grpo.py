@@ -28,7 +28,7 @@ def train(args: argparse.Namespace) -> int:
     """Returns the exit status."""
     from checkpoint import Checkpoints
     from collector import Collector
-    from hardware import keep_freed_memory
+    from hardware import keep_freed_memory, peak_memory
     from ranks import Ranks
     from rollout import Interrupted
     from run_folder import RunFolder
@@ -80,7 +80,7 @@ def train(args: argparse.Namespace) -> int:
                     with suppress(Interrupted), timed(metrics, "eval"):  # the step is finished either way
                         eval_episodes, eval_metrics = collector.evaluate()
                         metrics |= eval_metrics
-                log.step(step, summarise(sampled) | metrics, sampled, eval_episodes)
+                log.step(step, summarise(sampled) | metrics | peak_memory(), sampled, eval_episodes)
                 done = step
                 if due(step, args.save_every):
                     checkpoints.save(step, trained)

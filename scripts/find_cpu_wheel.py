@@ -1,4 +1,4 @@
-"""For setup.sh: print the URL of vLLM's own CPU wheel. Its name holds a glibc version, which changes between releases."""
+"""For setup.sh: print the URL of vLLM's own CPU wheel. Its name holds a glibc version, which varies."""
 
 import json
 import platform

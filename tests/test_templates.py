@@ -91,7 +91,8 @@ def test_a_turn_may_end_on_a_token_that_is_not_the_tokenizers_eos():
 
 @both_modes
 def test_a_turn_that_ends_by_opening_the_next_message_does_not_double_it(retokenize):
-    source = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}{{ '<|assistant|>' * add_generation_prompt }}"
+    source = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
+    source += "{{ '<|assistant|>' * add_generation_prompt }}"
     template = ChatTemplate(make_tokenizer(["<|user|>", "<|assistant|>"], eos="</s>", template=source))
     first, second = play(Observes("Again"), template=template, retokenize=retokenize).turns
     assert (template.codec.decode(first.sampled_ids), first.finish_reason) == ("ok<|user|>", "stop")
@@ -276,7 +277,8 @@ def test_a_conversation_becomes_turns_of_assistant_tokens_only():
 
 
 def test_a_file_with_a_bom_and_crlf_gives_the_same_ids(tmp_path):
-    source = "{% for m in messages %}\n<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\n<|im_start|>assistant\n\n"
+    source = "{% for m in messages %}\n<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\n"
+    source += "<|im_start|>assistant\n\n"
     (tmp_path / "windows.jinja").write_bytes(b"\xef\xbb\xbf" + source.replace("\n", "\r\n").encode())
     messages = [{"role": "user", "content": "Hi"}]
     assert ChatTemplate(TOKENIZER, str(tmp_path / "windows.jinja")).prompt(messages) == PLAIN.prompt(messages)

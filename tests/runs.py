@@ -1,0 +1,106 @@
+"""Starting small runs, in this process or in others, and reading what they wrote."""
+
+import gc
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny import ROOT
+
+import train_grpo
+from episode import Episode
+
+TOYS = ROOT / "tests" / "toy_envs.py"
+GSM8K = ROOT.parent / "shared" / "data" / "gsm8k"
+needs_gsm8k = pytest.mark.skipif(not GSM8K.exists(), reason="needs the GSM8K files in ../shared/data/gsm8k")
+SMALL = (
+    "--dtype float32 --engine transformers --prompts-per-step 2 --group-size 4 --max-turns 3 --max-turn-tokens 6 "
+    "--max-context-tokens 1024 --steps 2 --lr 1e-3 --eval-every 0 --log-episodes -1 --batched --cpu-kv-cache-gib 0.05"
+).split()
+
+
+def flags(model, out, *extra, env="Noise"):
+    chosen = ["--env", f"{TOYS}:{env}"] if env else []
+    return [*map(str, ["--model", model, "--out", out, *chosen, *SMALL, *extra])]
+
+
+def call(main, arguments):
+    """Call a script's `main` here, and take back the signal handlers and the lock that it sets."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    if "--out" in arguments and (Path(arguments[arguments.index("--out") + 1]) / ".lock").exists():
+        gc.collect()
+    try:
+        return main([*map(str, arguments)])
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def train(model, out, *extra, env="Noise"):
+    assert call(train_grpo.main, flags(model, out, *extra, env=env)) == 0
+    return metrics(out)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(*options):
+    address = ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", *address, *map(str, options)]
+
+
+def start(arguments, ranks=1, script="train_grpo.py", launcher=None, **environment):
+    launcher = launcher or (torchrun("--nproc-per-node", ranks, "--master-port", free_port()) if ranks > 1 else [sys.executable])
+    inherited = {key: value for key, value in os.environ.items() if key not in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
+    return subprocess.Popen(
+        [*launcher, str(ROOT / script), *map(str, arguments)],
+        env={**inherited, "OMP_NUM_THREADS": "1", **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    """The output of a process, which must end with `status` (None: any failure)."""
+    try:
+        output = process.communicate(timeout=600)[0]
+    finally:
+        process.terminate()
+    assert process.returncode != 0 if status is None else process.returncode == status, output[-6000:]
+    return output
+
+
+def metrics(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def episodes(out, step, kind="step"):
+    return list(map(Episode.from_json, (out / "episodes" / f"{kind}-{step:06d}.jsonl").read_text().splitlines()))
+
+
+def sampled(out, step):
+    return [[(turn.prompt_ids, turn.sampled_ids) for turn in episode.turns] for episode in episodes(out, step)]
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(weights(first), weights(second), atol=tolerance, rtol=0)
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

@@ -1,0 +1,112 @@
+"""Envs whose rewards differ even for a model with random weights. Runs load this file through --env."""
+
+import os
+import signal
+import threading
+import time
+import zlib
+
+from envs import Env, Step
+
+
+class Noise(Env):
+    def __init__(self, log=None):
+        self.log, self.turns = log, 0
+
+    @classmethod
+    def tasks(cls, split):
+        return [{"text": f"{split} {number}"} for number in range(5)]
+
+    def reset(self, task):
+        return [{"role": "user", "content": task["text"]}]
+
+    def step(self, reply):
+        if self.log:
+            with open(self.log, "a") as file:
+                file.write("step\n")
+        self.turns += 1
+        noise = zlib.crc32(reply.text.encode())
+        return Step(noise % 1000 / 1000, done=self.turns > noise % 3, observation="Again.", metrics={"odd": noise % 2})
+
+
+class Tied(Noise):
+    def step(self, reply):
+        return Step(0.2, done=True)
+
+
+class HalfTied(Noise):
+    def reset(self, task):
+        self.tied = task["text"][-1] in "012"
+        return super().reset(task)
+
+    def step(self, reply):
+        return Step(0.2, done=True) if self.tied else super().step(reply)
+
+
+class LikesE(Noise):
+    def step(self, reply):
+        return Step(float("e" in reply.text), done=True)
+
+
+class Raises(Noise):
+    """For the tasks that end in one of `on`."""
+
+    def __init__(self, on="01234"):
+        super().__init__()
+        self.on = on
+
+    def reset(self, task):
+        self.text = task["text"]
+        return super().reset(task)
+
+    def step(self, reply):
+        if self.text[-1] in self.on:
+            raise KeyError(f"broken on {self.text}")
+        return super().step(reply)
+
+
+class HangsOnce(Noise):
+    hung = False
+
+    def step(self, reply):
+        if not HangsOnce.hung:
+            HangsOnce.hung = True
+            threading.Thread(target=time.sleep, args=[3600], daemon=False).start()
+            time.sleep(3600)
+        return super().step(reply)
+
+
+class StaleWeights(Noise):
+    """Lets the first sync through, and disables the rest."""
+
+    def reset(self, task):
+        from engine import Engine
+
+        if not hasattr(Engine, "real_load_weights"):
+            Engine.real_load_weights = Engine.load_weights
+            Engine.load_weights = lambda self, weights, version: version or self.real_load_weights(weights, version)
+        return super().reset(task)
+
+
+class Meddles(Noise):
+    """On the last rank, once a step has been logged: a signal, or a crash in the trainer."""
+
+    def step(self, reply):
+        is_last_rank = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
+        if is_last_rank and "TOY_ACTION" in os.environ and os.path.getsize(os.environ["TOY_METRICS"]):
+            action = os.environ.pop("TOY_ACTION", None)
+            if action == "crash":
+                from policy import Policy
+
+                Policy.score = lambda *args: 1 / 0
+            elif action:
+                os.kill(os.getpid(), getattr(signal, action))
+        return super().step(reply)
+
+
+def trl_reward(prompts, completions, answer, **kwargs):
+    return [len(str(completion)) % 5 + 10 * (wanted == "18") for completion, wanted in zip(completions, answer, strict=True)]
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
+    return {"score": len(solution_str) % 5 + bonus, "truth": float(ground_truth), "note": "not a number"}
