@@ -119,9 +119,7 @@ class Collector:
             place = "".join(line for line in lines if line.startswith("  File")) or "".join(lines)[:30]
             if place and place not in self.shown_errors:
                 self.shown_errors.add(place)
-                say(
-                    f"warning: an episode of {episode.env} failed. Others like it are only counted.\n{episode.error}"
-                )
+                say(f"warning: an episode of {episode.env} failed. Others like it are only counted.\n{episode.error}")
 
     def _try_tasks(self, split: str) -> None:
         """Reset the env and render prompts until one fits. With no room for a reply, nothing is sampled."""
@@ -157,6 +155,4 @@ class Collector:
         if not template.end_of_turn:
             say(f"note: {template.name} ends a turn with text that is no token here. Only EOS and --stop end a reply.")
         if not (args.retokenize or args.single_message) and (change := template.history_change()):
-            say(
-                f"note: in deployment {template.name} {change}, unlike here. --retokenize trains on that."
-            )
+            say(f"note: in deployment {template.name} {change}, unlike here. --retokenize trains on that.")

@@ -23,9 +23,7 @@ def as_text_message(message: Any) -> Message:
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
         kind = "image" if message.get("images") else kind
         if kind != "text":
-            raise UserError(
-                f"a {message['role']} message has {'image' if kind == 'text' else kind} content. Only text is supported."
-            )
+            raise UserError(f"a {message['role']} message has {kind} content. Only text is supported.")
         if not isinstance(part.get("text"), str):
             raise UserError(
                 f"the content of a {message['role']} message must be a string, not {part.get('text')!r:.80}."

@@ -10,10 +10,12 @@ import subprocess
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ranks import Ranks
 from user_error import UserError
+
+if TYPE_CHECKING:
+    from ranks import Ranks
 
 FORMAT_VERSION = 1
 TEMPLATE_FILE = "chat_template.jinja"
@@ -23,7 +25,7 @@ MAY_CHANGE = {
     *("out", "steps", "save_every", "keep_checkpoints", "log_episodes", "wandb_project"),
     *("eval_every", "eval_tasks", "eval_samples", "eval_temperature", "eval_top_p", "eval_pass_reward"),
     *("engine", "tensor_parallel", "gpu_memory_fraction", "cpu_kv_cache_gib", "batched", "max_logprob_gap"),
-    *("micro_batch_tokens", "activation_checkpointing", "hybrid_shard", "offload", "compile"),
+    *("micro_batch_tokens", "activation_checkpointing", "hybrid_shard", "offload"),
     *("env_timeout", "reward_model_url", "reward_model_timeout"),
 }
 
@@ -61,7 +63,7 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
 class RunFolder:
     """Rank 0 holds a lock on it until the process ends, however it ends."""
 
-    def __init__(self, args: argparse.Namespace, ranks: Ranks, script: str, template_source: str) -> None:
+    def __init__(self, args: argparse.Namespace, ranks: "Ranks", script: str, template_source: str) -> None:
         self.config = ranks.on_main(lambda: self._claim(vars(args), script, template_source))
         self.path = Path(self.config["flags"]["out"])
         self.started = datetime.fromisoformat(self.config["started"])

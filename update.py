@@ -105,7 +105,9 @@ def update_policy(
                 batch.episode
             ]
         weights = token_weights(batch, chosen, objective)
-        columns: dict[str, Tensor | None] = dict(weights=weights, advantages=advantages, episode_log_ratio=episode_log_ratio)
+        columns: dict[str, Tensor | None] = dict(
+            weights=weights, advantages=advantages, episode_log_ratio=episode_log_ratio
+        )
         columns |= dict(sampler=batch.sampler_logprobs, old=old.outputs if old else None, reference=reference)
         loss = TokenLoss(objective, columns, policy.ranks.device)
         # A step whose episodes are all tied still has a gradient, zero, and AdamW's momentum moves on.

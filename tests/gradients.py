@@ -63,5 +63,7 @@ if __name__ == "__main__":
         for tokens in (1, 4096):  # 4 micro-batches over 3 ranks, so that two ranks need a filler; then 3 or fewer
             assert_gradient_is_the_plain_one(model, every_rank, mode, tokens)
     assert_a_nan_skips_the_step(model, every_rank)
-    held = sum(weight.to_local().numel() for weight in Policy(ModelConfig(model, torch.float32), every_rank).trained.values())
+    held = sum(
+        weight.to_local().numel() for weight in Policy(ModelConfig(model, torch.float32), every_rank).trained.values()
+    )
     print(f"rank {every_rank.rank} agrees, and holds {held} weights")

@@ -59,12 +59,19 @@ def torchrun(*options):
     return [sys.executable, "-m", "torch.distributed.run", *address, *map(str, options)]
 
 
-def start(arguments, ranks=1, script="train_grpo.py", launcher=None, **environment):
-    launcher = launcher or (torchrun("--nproc-per-node", ranks, "--master-port", free_port()) if ranks > 1 else [sys.executable])
+def environment(**variables):
+    """For a new process, without the rank that this one has given itself."""
     inherited = {key: value for key, value in os.environ.items() if key not in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
+    return {**inherited, "OMP_NUM_THREADS": "1", **variables}
+
+
+def start(arguments, ranks=1, script="train_grpo.py", launcher=None, **variables):
+    launcher = launcher or (
+        torchrun("--nproc-per-node", ranks, "--master-port", free_port()) if ranks > 1 else [sys.executable]
+    )
     return subprocess.Popen(
         [*launcher, str(ROOT / script), *map(str, arguments)],
-        env={**inherited, "OMP_NUM_THREADS": "1", **environment},
+        env=environment(**variables),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -19,7 +19,10 @@ from update import Objective, TokenLoss, lr_factor, token_weights
 def rollouts(*episodes, observation=1, **options):
     """Each episode is (group, [(sampled tokens, reward) for each turn])."""
     batch = TokenBatch(
-        [Episode(group, turns=[Turn([1] * observation, [2] * n, reward=r) for n, r in turns]) for group, turns in episodes]
+        [
+            Episode(group, turns=[Turn([1] * observation, [2] * n, reward=r) for n, r in turns])
+            for group, turns in episodes
+        ]
     )
     return Rollouts(batch.rewards, batch.episode, batch.turn, batch.group, **options)
 
@@ -60,7 +63,9 @@ def test_turn_grpo_credits_each_turn_with_its_reward_to_go():
 @pytest.mark.parametrize("observation", [1, 5000])
 def test_gae_runs_across_turns_over_sampled_tokens_only(observation):
     values = torch.tensor([0.5, 1.0, 2.0, 3.0], dtype=torch.float64)
-    r = rollouts((0, [(2, 1.0), (1, 4.0)]), (0, [(1, 2.0)]), observation=observation, values=values, gamma=0.5, gae_lambda=0.5)
+    r = rollouts(
+        (0, [(2, 1.0), (1, 4.0)]), (0, [(1, 2.0)]), observation=observation, values=values, gamma=0.5, gae_lambda=0.5
+    )
     # Errors: 0 + 0.5 - 0.5 = 0, 1 + 1 - 1 = 1, 4 - 2 = 2, and 2 - 3 = -1. Summed with gamma * lambda = 0.25:
     raw = [0.375, 1.5, 2, -1]
     assert (lambda_returns(r) - values).tolist() == approx(raw)
@@ -132,7 +137,9 @@ def test_the_terms_of_the_token_loss_add_up():
 def test_a_log_ratio_of_100_stays_finite(name, log_ratio):
     logprobs = torch.full((2,), -101.0, requires_grad=True)
     old = logprobs.detach() - log_ratio
-    columns = dict(weights=torch.ones(2), advantages=torch.tensor([1.0, -1]), episode_log_ratio=torch.full((2,), log_ratio))
+    columns = dict(
+        weights=torch.ones(2), advantages=torch.tensor([1.0, -1]), episode_log_ratio=torch.full((2,), log_ratio)
+    )
     columns |= dict(old=old, sampler=old - log_ratio, reference=old)
     loss = TokenLoss(Objective(loss=name, kl_coef=0.1), columns, logprobs.device)(logprobs, logprobs, torch.arange(2))
     assert loss.isfinite() and torch.autograd.grad(loss, logprobs)[0].isfinite().all()
@@ -173,7 +180,9 @@ def test_losses_and_gradients_agree_with_trl(trl_options, objective):
     mask = torch.arange(6) < lengths[:, None]
     logprobs = (-2 - torch.rand(4, 6)).requires_grad_()
     old, reference = (logprobs.detach() + 0.4 * torch.randn(4, 6) for _ in range(2))
-    settings = dict(epsilon_low=0.2, epsilon_high=0.2, beta=0.0, importance_sampling_level="token", top_entropy_quantile=1.0)
+    settings = dict(
+        epsilon_low=0.2, epsilon_high=0.2, beta=0.0, importance_sampling_level="token", top_entropy_quantile=1.0
+    )
     trainer = Anything(
         **settings | trl_options,
         args=Anything(steps_per_generation=1),
@@ -184,7 +193,9 @@ def test_losses_and_gradients_agree_with_trl(trl_options, objective):
         _metrics={"train": defaultdict(list)},
         _get_per_token_logps_and_entropies=lambda *args, **kwargs: (logprobs, torch.zeros(4, 6), None),
     )
-    inputs = dict(prompt_ids=mask, prompt_mask=mask, completion_ids=mask, completion_mask=mask.long(), advantages=advantages)
+    inputs = dict(
+        prompt_ids=mask, prompt_mask=mask, completion_ids=mask, completion_mask=mask.long(), advantages=advantages
+    )
     inputs |= dict(old_per_token_logps=old, ref_per_token_logps=reference, num_items_in_batch=lengths.sum())
     expected = GRPOTrainer._compute_loss(trainer, None, inputs)
 

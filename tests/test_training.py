@@ -24,7 +24,9 @@ CONTRACT = (
 
 
 def test_a_run_writes_the_files_of_the_contract(tiny_model, tmp_path, capsys):
-    rows = train(tiny_model(), tmp_path, "--eval-every", 2, "--temperature", 0.7, "--chat-template", "qwen3_with_thinking")
+    rows = train(
+        tiny_model(), tmp_path, "--eval-every", 2, "--temperature", 0.7, "--chat-template", "qwen3_with_thinking"
+    )
     assert [row["step"] for row in rows] == [0, 1, 2]
     assert set(CONTRACT) <= rows[2].keys() and "eval/reward" in rows[0] and "eval/reward" not in rows[1]
     assert all(row["policy/logprob_gap"] < 1e-4 and row["policy/grad_norm"] > 0 for row in rows[1:])
@@ -86,7 +88,9 @@ def test_the_kl_is_to_the_starting_model(where, lora, tiny_model, tmp_path):
     assert second["policy/grad_norm"] != pytest.approx(without[1]["policy/grad_norm"], rel=1e-4)
 
 
-@pytest.mark.parametrize(("options", "count"), [([], 1), (["--kl-coef", 1], 2), (["--kl-coef", 1, "--lora-rank", 2], 1)])
+@pytest.mark.parametrize(
+    ("options", "count"), [([], 1), (["--kl-coef", 1], 2), (["--kl-coef", 1, "--lora-rank", 2], 1)]
+)
 def test_a_reference_is_loaded_only_when_needed(options, count, tiny_model, tmp_path, monkeypatch):
     import policy
 
@@ -102,9 +106,15 @@ def test_lora_exports_an_adapter_and_a_merged_model_that_agree(architecture, tin
 
     rows = train(tiny_model(architecture), tmp_path, "--lora-rank", 4, "--eval-every", 2, "--eval-tasks", 1)
     assert rows[2]["policy/logprob_gap"] < 1e-4
-    turn, base = episodes(tmp_path, 2, "eval")[0].turns[0], AutoModelForCausalLM.from_pretrained(tiny_model(architecture))
+    turn, base = (
+        episodes(tmp_path, 2, "eval")[0].turns[0],
+        AutoModelForCausalLM.from_pretrained(tiny_model(architecture)),
+    )
     assert plain_logprobs(base, turn).tolist() != pytest.approx(turn.logprobs, abs=1e-3)
-    for model in (AutoModelForCausalLM.from_pretrained(tmp_path / "model"), PeftModel.from_pretrained(base, tmp_path / "adapter")):
+    for model in (
+        AutoModelForCausalLM.from_pretrained(tmp_path / "model"),
+        PeftModel.from_pretrained(base, tmp_path / "adapter"),
+    ):
         assert plain_logprobs(model, turn).tolist() == pytest.approx(turn.logprobs, abs=1e-4)
 
 
@@ -156,7 +166,9 @@ def test_rollout_py_evaluates_as_training_does(tiny_model, tmp_path, capsys):
     before = train(tiny_model(), tmp_path / "train", "--eval-every", 1, "--steps", 1, *shared)[0]
     shared += "--dtype float32 --engine transformers --max-turns 3 --max-turn-tokens 6 --batched".split()
     capsys.readouterr()
-    runs.call(rollout.main, ["--model", tiny_model(), "--env", f"{runs.TOYS}:Noise", "--out", tmp_path / "eval", *shared])
+    runs.call(
+        rollout.main, ["--model", tiny_model(), "--env", f"{runs.TOYS}:Noise", "--out", tmp_path / "eval", *shared]
+    )
     assert runs.metrics(tmp_path / "eval") == [before] and "eval/pass@2" in before
     assert "user: eval 0" in capsys.readouterr().out
     turn = episodes(tmp_path / "eval", 0, "eval")[0].turns[0]
@@ -183,7 +195,7 @@ def test_a_template_that_rewrites_history_is_announced(extra, count, tiny_model,
         ("--env missing.py:Env", "missing.py does not exist"),
         (f"--env {runs.TOYS}:Nope", 'no class or function "Nope".*Noise'),
         ('--env-kwargs {"lgo":1}', "takes no argument lgo"),
-        ('--env gsm8k --data missing.jsonl', "missing.jsonl does not exist"),
+        ("--env gsm8k --data missing.jsonl", "missing.jsonl does not exist"),
         ("--env math", "Pass --data"),
         ("--env judge", "missing a required argument: 'url'"),
         ("--model /no/such/model", "is not a folder"),

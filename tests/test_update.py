@@ -73,7 +73,9 @@ def test_two_gspo_steps_equal_the_papers_sequence_form(budget, tiny_model, ranks
     advantages = torch.tensor([1.0, -0.5, 0.3, 2.0])
     policy.optimizer = torch.optim.SGD(policy.trained.values())
     objective = Objective(loss="gspo", average="episode")
-    update_policy(policy, batch, [batch.everything] * 2, advantages[batch.episode], objective, Optimizer(1e-3, 0.1, 0.5))
+    update_policy(
+        policy, batch, [batch.everything] * 2, advantages[batch.episode], objective, Optimizer(1e-3, 0.1, 0.5)
+    )
 
     def mean_logprobs():
         return torch.stack([torch.cat([plain_logprobs(plain, t) for t in e.turns]).mean() for e in batch.episodes])

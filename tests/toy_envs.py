@@ -105,7 +105,9 @@ class Meddles(Noise):
 
 
 def trl_reward(prompts, completions, answer, **kwargs):
-    return [len(str(completion)) % 5 + 10 * (wanted == "18") for completion, wanted in zip(completions, answer, strict=True)]
+    return [
+        len(str(completion)) % 5 + 10 * (wanted == "18") for completion, wanted in zip(completions, answer, strict=True)
+    ]
 
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0):

@@ -1,0 +1,83 @@
+"""The supervised warm start."""
+
+import pytest
+import runs
+import torch
+from runs import metrics, train, write_jsonl
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import train_sft
+from user_error import UserError
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def sft(model, out, data, *extra):
+    options = "--dtype float32 --steps 1 --prompts-per-step 2 --lr 1e-3 --eval-every 0".split()
+    assert runs.call(train_sft.main, ["--model", model, "--out", out, "--data", data, *options, *extra]) == 0
+    return metrics(out)
+
+
+@pytest.mark.parametrize("train_on", ["all", "last"])
+def test_the_loss_is_over_assistant_tokens_only(train_on, tiny_model, tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("Hi", "hello", "Again", "hello world")}])
+    (row,) = sft(tiny_model(), tmp_path / "run", data, "--train-on", train_on)
+    pieces = ["<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n", "hello<|im_end|>"]
+    pieces += ["\n<|im_start|>user\nAgain<|im_end|>\n<|im_start|>assistant\n", "hello world<|im_end|>"]
+    ids = [AutoTokenizer.from_pretrained(tiny_model()).encode(piece) for piece in pieces]
+    trained = (1, 3) if train_on == "all" else (3,)
+    labels = [id if index in trained else -100 for index, piece in enumerate(ids) for id in piece]
+    plain = AutoModelForCausalLM.from_pretrained(tiny_model())(
+        torch.tensor([sum(ids, [])]), labels=torch.tensor([labels])
+    )
+    assert row["train/loss"] == pytest.approx(plain.loss.item(), abs=1e-4)
+
+
+def test_it_lowers_held_out_loss_resumes_and_feeds_grpo(tiny_model, tmp_path):
+    data = write_jsonl(
+        tmp_path / "a.jsonl", [{"prompt": f"Q{n}", "completion": f"the answer is {n}"} for n in range(30)]
+    )
+    whole = sft(tiny_model(), tmp_path / "whole", data, "--steps", 8, "--eval-every", 4)
+    assert whole[-1]["eval/loss"] < 0.6 * whole[0]["eval/loss"]
+    for steps in (4, 8):
+        sft(tiny_model(), tmp_path / "parts", data, "--steps", steps, "--eval-every", 4)
+    runs.assert_same_weights(tmp_path / "parts" / "model", tmp_path / "whole" / "model")
+    assert train(tmp_path / "whole" / "model", tmp_path / "rl")[-1]["policy/logprob_gap"] < 1e-4
+
+
+def test_logged_episodes_are_chosen_by_reward(tiny_model, tmp_path, capsys):
+    train(tiny_model(), tmp_path / "rl")
+    good = sum(episode.reward >= 0.9 for step in (1, 2) for episode in runs.episodes(tmp_path / "rl", step))
+    sft(tiny_model(), tmp_path / "sft", tmp_path / "rl" / "episodes", "--min-reward", 0.9)
+    assert 0 < good < 16 and f" {good} train conversations" in capsys.readouterr().out
+    with pytest.raises(UserError, match="no finished episode with a reward"):
+        sft(tiny_model(), tmp_path / "none", tmp_path / "rl" / "episodes", "--min-reward", 99)
+
+
+@pytest.mark.parametrize(
+    ("row", "extra", "expected"),
+    [
+        ({"text": "a"}, [], 'a.jsonl, row 1: needs a list of "messages"'),
+        ({"messages": chat("Hi")}, [], "row 1: it has no assistant message"),
+        ({"messages": chat("Hi", "a")}, ["--min-reward", 1], 'needs a number in a "reward" column'),
+        ({"messages": chat("Hi", "a")}, ["--max-context-tokens", 4], "over 4 tokens"),
+    ],
+)
+def test_bad_conversations_fail_before_anything_is_written(row, extra, expected, tiny_model, tmp_path):
+    with pytest.raises(UserError, match=expected):
+        sft(tiny_model(), tmp_path / "run", write_jsonl(tmp_path / "a.jsonl", [row]), *extra)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.long
+@runs.needs_gsm8k
+def test_smollm_learns_gsm8k_conversations_and_grpo_starts_from_it(tmp_path):
+    data = ["--data", runs.GSM8K / "train.jsonl", "--eval-data", runs.GSM8K / "test.jsonl"]
+    options = "--steps 10 --prompts-per-step 4 --lr 5e-5 --eval-every 10 --eval-tasks 32".split()
+    runs.call(train_sft.main, [*data, *options, "--out", tmp_path / "sft"])
+    rows = metrics(tmp_path / "sft")
+    assert rows[-1]["eval/loss"] < rows[0]["eval/loss"] - 0.1
+    (row,) = train(tmp_path / "sft" / "model", tmp_path / "rl", "--env", "gsm8k", *data, "--steps", 1, env=None)
+    assert row["policy/logprob_gap"] < 1e-3
