@@ -163,6 +163,8 @@ class VllmEngine(Engine):
         # The KV cache wakes last, which leaves its memory free for the tensors in transit.
         self._wake("weights")
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        if not self.on_gpu:
+            self.llm.apply_model(_repack_head)
         self._wake("kv_cache")
         self.asleep = False
 
@@ -190,6 +192,15 @@ class VllmEngine(Engine):
         self.llm.llm_engine.engine_core.shutdown()
         del self.llm
         gc.collect()
+
+
+def _repack_head(model: Any) -> None:
+    """On a CPU the head multiplies by a repacked copy of its weight, which a reload leaves stale if that is tied."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    for module in model.modules():
+        if isinstance(module, ParallelLMHead):
+            module.quant_method.process_weights_after_loading(module)
 
 
 class TransformersEngine(Engine):

@@ -90,9 +90,15 @@ def _layout(path: Path) -> tuple[str, int]:
     return best[1:]
 
 
+def _are_names(cells: list[str]) -> bool:
+    return len(cells) > 1 and all(cell.strip().isidentifier() for cell in cells)
+
+
 def _is_header(row: list[str], above: list[list[str]], below: list[list[str]]) -> bool:
     """Sentences with commas, in a file of one column, must not pass for a header under a title."""
     has_title = any(map(_filled, above))
+    if len(below) > 1 and not _filled(below[0]) and _are_names(below[1]) and not _are_names(row):
+        return False  # a title with a comma in it, above a gap
     return any(map(_filled, below)) and not (has_title and any(len(cell.split()) > 3 for cell in row))
 
 

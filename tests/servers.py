@@ -24,6 +24,9 @@ def serve(answer):
     class Server(ThreadingHTTPServer):
         request_queue_size = 128
 
+        def handle_error(self, *args):
+            """A client that timed out has hung up."""
+
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:

@@ -53,7 +53,7 @@ def one_rank(thinker, tmp_path_factory):
 
 def test_the_gap_stays_small_after_updates_while_history_is_rewritten(one_rank):
     for row in metrics(one_rank)[1:]:
-        assert row["policy/logprob_gap"] < 1e-3 and row["policy/grad_norm"] > 0 and row["template/rewrites"] > 0
+        assert row["policy/logprob_gap"] < 1e-4 and row["policy/grad_norm"] > 0 and row["template/rewrites"] > 0
     assert sum("reasoning_content" in episode.messages[1] for episode in episodes(one_rank, 3)) > 4
 
 
