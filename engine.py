@@ -164,7 +164,7 @@ class VllmEngine(Engine):
         self._wake("weights")
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         if not self.on_gpu:
-            self.llm.apply_model(_repack_head)
+            self.llm.apply_model(_repack)
         self._wake("kv_cache")
         self.asleep = False
 
@@ -194,13 +194,15 @@ class VllmEngine(Engine):
         gc.collect()
 
 
-def _repack_head(model: Any) -> None:
-    """On a CPU the head multiplies by a repacked copy of its weight, which a reload leaves stale if that is tied."""
+def _repack(model: Any) -> None:
+    """vLLM's CPU kernels read repacked weights, and its reload forgets to repack a tied head and the experts."""
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
     for module in model.modules():
         if isinstance(module, ParallelLMHead):
             module.quant_method.process_weights_after_loading(module)
+        elif kernel := getattr(getattr(module, "quant_method", None), "moe_kernel", None):
+            kernel.fused_experts.process_weights_after_loading(module)
 
 
 class TransformersEngine(Engine):
