@@ -34,38 +34,32 @@ class WandbLog:
                 break
             except Exception as error:
                 say(f"warning: wandb did not start{' offline' if mode else ''}: {first_line(error)}")
+                self._attempt(wandb.teardown)  # its service still holds the run's id
 
     def log(self, row: dict[str, Any], episodes: Sequence[Episode], eval_episodes: Sequence[Episode]) -> None:
         def send() -> None:
             sets = {"episodes/train": episodes, "episodes/eval": eval_episodes}
             self.run.log(row | {name: self._table(row["step"], found) for name, found in sets.items() if found})
 
-        self._attempt(send)
+        if self.run:
+            self._attempt(send)
 
     def finish(self, failed: bool) -> None:
-        self._attempt(lambda: self.run.finish(exit_code=int(failed)))
+        if self.run:
+            self._attempt(lambda: self.run.finish(exit_code=int(failed)))
 
     def _attempt(self, action: Callable[[], None]) -> None:
         try:
-            if self.run:
-                action()
+            action()
         except Exception as error:
             if not self.warned:
                 self.say(f"warning: wandb failed, and the run goes on: {first_line(error)}")
             self.warned = True
 
     def _table(self, step: int, episodes: Sequence[Episode]) -> Any:
-        rows = [
-            [
-                step,
-                e.env,
-                e.group,
-                e.reward,
-                json.dumps([turn.reward for turn in e.turns]),
-                e.stop_reason,
-                e.transcript(),
-            ]
-            for e in episodes[:TABLE_EPISODES]
-        ]
+        rows = []
+        for e in episodes[:TABLE_EPISODES]:
+            turn_rewards = json.dumps([turn.reward for turn in e.turns])
+            rows.append([step, e.env, e.group, e.reward, turn_rewards, e.stop_reason, e.transcript()])
         columns = ["step", "env", "group", "reward", "turn_rewards", "stop_reason", "conversation"]
         return self.wandb.Table(columns=columns, data=rows)
