@@ -92,10 +92,8 @@ def sum_by(values: Tensor, index: Tensor) -> Tensor:
 
 def _centred(values: Tensor, group: Tensor) -> Tensor:
     # Taking off the group's largest first makes a tied group exactly 0, where a rounded mean would not.
-    values = (
-        values
-        - values.new_zeros(int(group.max()) + 1).scatter_reduce(0, group, values, "amax", include_self=False)[group]
-    )
+    largest = values.new_zeros(int(group.max()) + 1).scatter_reduce(0, group, values, "amax", include_self=False)
+    values = values - largest[group]
     return values - sum_by(values, group)[group] / group.bincount()[group]
 
 

@@ -125,10 +125,8 @@ class Checkpoints:
             shutil.rmtree(self.path(old).rename(aside))  # renamed first, so that a kill leaves no half of one
 
     def _hashes(self, folder: Path) -> dict[str, str]:
-        own = {}
-        for path in self.ranks.on_main(lambda: sorted(folder.glob("*.safetensors")))[
-            self.ranks.rank :: self.ranks.count
-        ]:
+        own, paths = {}, self.ranks.on_main(lambda: sorted(folder.glob("*.safetensors")))
+        for path in paths[self.ranks.rank :: self.ranks.count]:
             with path.open("rb") as file:
                 own[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
         return {name: digest for part in self.ranks.gather(own) for name, digest in part.items()}

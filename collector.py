@@ -142,9 +142,8 @@ class Collector:
         args, ranks, template = self.args, self.ranks, self.template
         dtype = str(self.dtype).removeprefix("torch.")
         counts = " and ".join(f"{len(tasks):,} {split}" for split, tasks in self.tasks.items() if split in self.splits)
-        say(
-            f"{args.model} in {dtype} on {ranks.count} x {ranks.device.type}, {self.engine_name} engine, {counts} tasks"
-        )
+        devices = f"{ranks.count} x {ranks.device.type}"
+        say(f"{args.model} in {dtype} on {devices}, {self.engine_name} engine, {counts} tasks")
         if args.engine == "auto" and self.engine_name != "vllm":
             say("note: vLLM is not installed, so the slower transformers engine samples.")
         if args.data and not args.eval_data and "eval" in self.tasks:

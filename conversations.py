@@ -26,9 +26,8 @@ TRIAL_ROWS = 1000  # how many to try, at most, for one that fits
 def messages_of(row: Row) -> list[Message]:
     messages, reply = row.get("messages"), find(row, REPLY_COLUMNS)
     if messages is None and reply is not None:
-        messages = prompt_of(row) + (
-            reply if isinstance(reply, list) else [{"role": "assistant", "content": str(reply)}]
-        )
+        replies = reply if isinstance(reply, list) else [{"role": "assistant", "content": str(reply)}]
+        messages = prompt_of(row) + replies
     if not isinstance(messages, list):
         raise ValueError(f'needs a list of "messages", or a "prompt" and a "completion" (found: {", ".join(row)})')
     messages = [as_text_message(message) for message in messages]
@@ -90,9 +89,8 @@ class Conversations:
             row = rows[index]
             try:
                 tools = [tool_schema(tool) for tool in row.get("tools") or ()]
-                turns = self.template.to_turns(
-                    messages_of(row), tools, 1 if self.last_only else len(_assistant_places(row))
-                )
+                trained = 1 if self.last_only else len(_assistant_places(row))
+                turns = self.template.to_turns(messages_of(row), tools, trained)
             except UserError as error:
                 raise UserError(f"{rows.where(index)}: {error}") from None
             if all(len(turn.prompt_ids) + len(turn.sampled_ids) <= self.limit for turn in turns):

@@ -44,9 +44,8 @@ class LogprobHead(nn.Module):
         output, hidden = run_backbone(self.model, batch)
         chunks = hidden.split(LOGIT_TOKENS)
         counts = torch.bincount(batch.parents // LOGIT_TOKENS, minlength=len(chunks)).tolist()
-        parts = list(
-            zip(chunks, (batch.parents % LOGIT_TOKENS).split(counts), batch.targets.split(counts), strict=True)
-        )
+        parents, targets = (batch.parents % LOGIT_TOKENS).split(counts), batch.targets.split(counts)
+        parts = list(zip(chunks, parents, targets, strict=True))
         # Backward reaches the last chunk first, so its logits can stay. The others' are computed again.
         results = [checkpoint(self._score, type(output), *part, use_reentrant=False) for part in parts[:-1]]
         results.append(self._score(type(output), *parts[-1]))
@@ -99,9 +98,8 @@ class TokenLogprobs(torch.autograd.Function):
         row_grad = torch.zeros_like(normaliser).index_add_(0, parents, logprob_grad)
         logits_grad = torch.empty_like(logits)
         blocks = _blocks(logits)
-        bounds = torch.searchsorted(
-            parents, parents.new_tensor([rows.start for rows in blocks] + [len(logits)])
-        ).tolist()
+        edges = parents.new_tensor([rows.start for rows in blocks] + [len(logits)])
+        bounds = torch.searchsorted(parents, edges).tolist()
         for rows, first, last in zip(blocks, bounds[:-1], bounds[1:], strict=True):
             logprobs = logits[rows].to(torch.float32, copy=True).div_(ctx.temperature).sub_(normaliser[rows, None])
             factor = -row_grad[rows, None]

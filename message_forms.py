@@ -75,11 +75,8 @@ def fold(
         elif not probe.takes_role(role):
             raise UserError(f'{template_name} does not show the role "{role}". Use system, user, assistant or tool.')
         was_folded = message["role"] != role
-        if (
-            folded
-            and folded[-1]["role"] == message["role"] == "user"
-            and (joins_next or was_folded or not probe.takes_repeats)
-        ):
+        repeats_user = folded and folded[-1]["role"] == message["role"] == "user"
+        if repeats_user and (joins_next or was_folded or not probe.takes_repeats):
             folded[-1]["content"] += f"\n\n{message['content']}"
         else:
             folded.append(message)

@@ -171,9 +171,8 @@ class Policy(ShardedModel):
             say(f"note: the model has {self.tree_obstacle}, so it trains one path a row: as exact, but slower.")
 
     def _load(self) -> None:
-        trainable = {
-            name for name, weight in self.root.named_parameters(remove_duplicate=False) if weight.requires_grad
-        }
+        weights = self.root.named_parameters(remove_duplicate=False)
+        trainable = {name for name, weight in weights if weight.requires_grad}  # loading forgets this
         with self.lora.removed() if self.lora else nullcontext():
             super()._load()
         for module, weight in self.lora.initial_weights(self.seed) if self.lora else ():
@@ -200,9 +199,8 @@ class Policy(ShardedModel):
                 tensor = self.lora.merged(module, _whole(tensor), *self._lora_factors(module))
             # Cast first, to gather fewer bytes. Buffers, such as a router's bias, keep their precision.
             tensor = _whole(tensor.to(dtype) if isinstance(sharded, DTensor) else tensor)
-            yield from (
-                revert_weight_conversion(self.model, {name: tensor}) if checkpoint_names else {name: tensor}
-            ).items()
+            named = {name: tensor}
+            yield from (revert_weight_conversion(self.model, named) if checkpoint_names else named).items()
 
     def adapter_weights(self) -> dict[str, torch.Tensor]:
         """Under the names that `PeftModel.from_pretrained` reads."""

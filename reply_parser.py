@@ -108,9 +108,9 @@ def llama3(text: str, tools: Tools) -> Parsed:
     """{"name": ..., "parameters": {...}} as the whole reply, several joined by semicolons."""
     calls: list[ToolCall] = []
     rest = text.strip().removeprefix("<|python_tag|>")
-    while re.match(
-        r'\s*\{\s*("type":\s*"function",\s*)?"name":\s*"[^"]*"(,\s*"(parameters|arguments)"|,?\s*"?\w*$)', rest
-    ):
+    # Any other JSON is an answer. The second choice is a call that was cut short after its name.
+    start = r'\s*\{\s*("type":\s*"function",\s*)?"name":\s*"[^"]*"(,\s*"(parameters|arguments)"|,?\s*"?\w*$)'
+    while re.match(start, rest):
         found, rest = _read_json(rest, lambda value: [_json_call(value)])
         calls += found
         rest = "" if found[0].error else rest.lstrip("; \n")

@@ -88,16 +88,16 @@ def play(job: Job, episode: Episode, worker: EnvWorker, template: ChatTemplate, 
 
         step = _checked((yield worker.call(partial(env.step, reply))))
         turn.reward = float(step.reward)
-        episode.metrics |= {
-            str(name): float(value) for name, value in (step.metrics or {}).items() if _is_number(value)
-        }
+        reported = (step.metrics or {}).items()
+        episode.metrics |= {str(name): float(value) for name, value in reported if _is_number(value)}
         if step.done or len(episode.turns) == config.max_turns:
             episode.stop_reason = "done" if step.done else "max_turns"
             return
 
         observed = _messages(step.observation or "", "step")
         if config.retokenize:
-            prompt, seen = template.prompt(messages + observed, tools), turn.prompt_ids + turn.sampled_ids
+            prompt = template.prompt(messages + observed, tools)
+            seen = turn.prompt_ids + turn.sampled_ids
             rewritten = prompt[: len(seen)] != seen
         elif config.single_message:
             prompt = template.continued(turn, observed)
@@ -165,9 +165,8 @@ def collect(
                     error = call.exception()
                     resume(calls.pop(call)[0], None if error else call.result(), error)
             while calls and not (oldest := next(iter(calls))).done() and calls[oldest][1] < time.monotonic():
-                resume(
-                    calls.pop(oldest)[0], error=EnvTimeout(f"the env took over --env-timeout {config.env_timeout:g} s")
-                )
+                late = EnvTimeout(f"the env took over --env-timeout {config.env_timeout:g} s")
+                resume(calls.pop(oldest)[0], error=late)
             new = {} if held_back() else {index: requests.pop(index) for index in sorted(requests)}
             if new or engine.running:
                 for index, turn in engine.step(new).items():
@@ -209,9 +208,9 @@ def _is_number(value: Any) -> bool:
 
 
 def _describe(error: BaseException) -> str:
-    return (
-        str(error) if isinstance(error, UserError | EnvTimeout) else "".join(traceback.format_exception(error)).strip()
-    )
+    if isinstance(error, UserError | EnvTimeout):
+        return str(error)
+    return "".join(traceback.format_exception(error)).strip()
 
 
 def main(argv: list[str] | None = None) -> None:

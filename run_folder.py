@@ -118,12 +118,9 @@ def _check_same_run(path: Path, saved: dict[str, Any], config: dict[str, Any], t
     if changed:
         listed = "; ".join(f"--{name.replace('_', '-')} was {old[name]}, now {new[name]}" for name in changed)
         raise UserError(f"--out {path} holds a run with other flags: {listed}. Restore them, or choose another folder.")
-    if (path / TEMPLATE_FILE).exists() and (
-        path / TEMPLATE_FILE
-    ).read_text().splitlines() != template_source.splitlines():
-        raise UserError(
-            f"the text of --chat-template has changed since the run began. Its own is {path / TEMPLATE_FILE}."
-        )
+    template = path / TEMPLATE_FILE
+    if template.exists() and template.read_text().splitlines() != template_source.splitlines():
+        raise UserError(f"the text of --chat-template has changed since the run began. Its own is {template}.")
 
 
 def _package_versions() -> dict[str, str]:

@@ -54,9 +54,8 @@ class Probe:
 
         self.takes_tools = NAME in self.attempt([USER], TOOLS)
         self.takes_calls = VALUE in self.attempt([USER, CALLER], TOOLS, False)
-        self.takes_parallel_calls = (
-            self.attempt([USER, CALLER | {"tool_calls": [CALL] * 2}], TOOLS, False).count(VALUE) > 1
-        )
+        two_calls = CALLER | {"tool_calls": [CALL] * 2}
+        self.takes_parallel_calls = self.attempt([USER, two_calls], TOOLS, False).count(VALUE) > 1
         self.reasoning_field, self.reasoning_markers = self._find_reasoning()
 
         self.counts_turns = any(map(self._depends_on_history, self.between))
@@ -102,16 +101,11 @@ class Probe:
         for message in (ASSISTANT, CALLER):  # some show reasoning only before a call
             for field in REASONING_FIELDS:
                 head, found, tail = self.attempt([USER, message | {field: THINK}], None, False).partition(THINK)
-                if found:
-                    without = self.attempt([USER, message], None, False)
-                    closer = (
-                        tail.partition(SAY)[0]
-                        if message is ASSISTANT
-                        else tail.removesuffix(without[len(self.first) :])
-                    )
-                    opener = head.removeprefix(self.first)
-                    is_other = (
-                        head.startswith(self.first) and opener.strip() and closer.strip() and "</think>" not in closer
-                    )
-                    return field, (opener.strip(), closer.strip()) if is_other else ("<think>", "</think>")
+                if not found:
+                    continue
+                rest = self.attempt([USER, message], None, False)[len(self.first) :]
+                opener = head.removeprefix(self.first).strip()
+                closer = (tail.partition(SAY)[0] if message is ASSISTANT else tail.removesuffix(rest)).strip()
+                has_own_markers = head.startswith(self.first) and opener and closer and "</think>" not in closer
+                return field, (opener, closer) if has_own_markers else ("<think>", "</think>")
         return None, ("<think>", "</think>")

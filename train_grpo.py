@@ -128,9 +128,8 @@ def learn(
 
     old = reference_logprobs = None
     if args.kl_coef:
-        reference_logprobs = (reference.score if reference else policy.score_without_adapters)(
-            turns, batch.size
-        ).outputs
+        score_reference = reference.score if reference else policy.score_without_adapters
+        reference_logprobs = score_reference(turns, batch.size).outputs
         if args.kl_in == "reward":
             old = policy.score(turns, batch.size)
             rewards -= args.kl_coef * KL_ESTIMATORS[args.kl_estimator](old.outputs - reference_logprobs)

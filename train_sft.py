@@ -31,11 +31,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--min-reward", type=float, help="keep only the logged episodes that earned this much")
     add("--train-on", choices=["all", "last"], default="all", help="which assistant messages")
     add("--prompts-per-step", type=shared_flags.COUNT, default=32, help="conversations in a step, over all ranks")
-    add(
-        "--max-context-tokens",
-        type=shared_flags.COUNT,
-        help="skip longer ones; if not given, 4096 or the model's limit",
-    )
+    add("--max-context-tokens", type=shared_flags.COUNT, help="skip longer ones; if not given, at most 4096")
     shared_flags.add_optimizer_flags(parser, lr=1e-5)
     shared_flags.add_run_flags(parser)
     return parser.parse_args(argv)

@@ -101,15 +101,18 @@ def update_policy(
         scored = chosen & needed if old else needed
         episode_log_ratio = torch.zeros(batch.size)
         if old and index and objective.loss in losses.NEED_EPISODE_RATIO:
-            episode_log_ratio = (sum_by(score(scored).outputs - old.outputs, batch.episode) / batch.lengths)[
-                batch.episode
-            ]
-        weights = token_weights(batch, chosen, objective)
-        columns: dict[str, Tensor | None] = dict(
-            weights=weights, advantages=advantages, episode_log_ratio=episode_log_ratio
+            totals = sum_by(score(scored).outputs - old.outputs, batch.episode)
+            episode_log_ratio = (totals / batch.lengths)[batch.episode]
+        loss = TokenLoss(
+            objective,
+            policy.ranks.device,
+            weights=token_weights(batch, chosen, objective),
+            advantages=advantages,
+            episode_log_ratio=episode_log_ratio,
+            sampler=batch.sampler_logprobs,
+            old=old.outputs if old else None,
+            reference=reference,
         )
-        columns |= dict(sampler=batch.sampler_logprobs, old=old.outputs if old else None, reference=reference)
-        loss = TokenLoss(objective, columns, policy.ranks.device)
         # A step whose episodes are all tied still has a gradient, zero, and AdamW's momentum moves on.
         scores = score(scored if scored.any() else torch.arange(len(scored)) == needed.nonzero()[0], loss)
         if not old:
@@ -123,9 +126,8 @@ def update_policy(
             outside = (ratio < 1 - objective.clip.low) | (ratio > 1 + objective.clip.high)
             series["policy/clip_fraction"].append(float(outside[tokens].float().mean()))
             if reference is not None:
-                series["policy/kl"].append(
-                    float(losses.KL_ESTIMATORS[objective.kl_estimator](scores.outputs - reference)[tokens].mean())
-                )
+                kl = losses.KL_ESTIMATORS[objective.kl_estimator](scores.outputs - reference)
+                series["policy/kl"].append(float(kl[tokens].mean()))
         series["policy/loss"].append(scores.loss)
     return metrics | _averaged(series, "policy", optimizer)
 
@@ -141,9 +143,8 @@ def update_critic(
 ) -> Metrics:
     series = defaultdict(list)
     for chosen in mini_batches:
-        columns = (
-            torch.stack([token_weights(batch, chosen, objective), old_values, returns]).float().to(critic.ranks.device)
-        )
+        columns = torch.stack([token_weights(batch, chosen, objective), old_values, returns])
+        columns = columns.to(critic.ranks.device, torch.float32)
 
         def loss(values: Tensor, entropy: Tensor, tokens: Tensor, columns: Tensor = columns) -> Tensor:
             weights, old, target = columns[:, tokens]
@@ -166,7 +167,7 @@ def token_weights(batch: TokenBatch, chosen: Tensor, objective: Objective) -> Te
 class TokenLoss:
     """The policy's loss on a micro-batch. `columns` hold an entry for each token of the step."""
 
-    def __init__(self, objective: Objective, columns: dict[str, Tensor | None], device: torch.device) -> None:
+    def __init__(self, objective: Objective, device: torch.device, **columns: Tensor | None) -> None:
         self.objective = objective
         self.columns = {name: column.float().to(device) for name, column in columns.items() if column is not None}
 
@@ -174,9 +175,8 @@ class TokenLoss:
         objective, at = self.objective, {name: column[tokens] for name, column in self.columns.items()}
         old = at.get("old", logprobs.detach())
         terms = losses.Tokens(logprobs, old, at["advantages"], at["episode_log_ratio"])
-        correction = losses.CORRECTIONS[objective.correction](
-            losses.ratio_of(old - at["sampler"]), objective.correction_cap
-        )
+        sampler_ratio = losses.ratio_of(old - at["sampler"])
+        correction = losses.CORRECTIONS[objective.correction](sampler_ratio, objective.correction_cap)
         loss = correction * losses.LOSSES[objective.loss](terms, objective.clip)
         if objective.kl_coef:
             loss = loss + objective.kl_coef * losses.KL_ESTIMATORS[objective.kl_estimator](logprobs - at["reference"])

@@ -122,10 +122,8 @@ def _table_rows(path: Path) -> NumberedRows:
                         f"Put quotes around a value that contains {delimiter!r}."
                     )
                 else:
-                    yield (
-                        number,
-                        {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name},
-                    )
+                    pairs = itertools.zip_longest(header, cells, fillvalue="")
+                    yield number, {name: cell for name, cell in pairs if name}
             number = reader.line_num + 1
     except csv.Error as error:
         raise UserError(f'{path}, row {number}: {error}. Quote the whole cell, and double each " inside it.') from None

@@ -136,7 +136,9 @@ def trl(meter: Meter, args: Any, workload: Workload, data: str, out: str) -> Non
     ordered = [rows[i] for step in steps for i in batch_positions(len(rows), 0, step, workload.prompts)]  # as we do
     width = workload.turn_tokens + max(len(tokenizer.apply_chat_template(r["prompt"])["input_ids"]) for r in ordered)
     episodes = workload.prompts * workload.samples
-    micro_batch = max(n for n in range(1, episodes + 1) if not episodes % n and n * width <= ModelConfig.micro_batch_tokens)
+    micro_batch = max(
+        n for n in range(1, episodes + 1) if not episodes % n and n * width <= ModelConfig.micro_batch_tokens
+    )
     options = dict(output_dir=out, report_to=[], save_strategy="no", logging_strategy="no", disable_tqdm=True)
     options |= dict(bf16=args.dtype == "bfloat16", model_init_kwargs={"dtype": "float32"}, use_cpu=not on_gpu)
     options |= dict(optim="adamw_torch_fused", gradient_checkpointing=False, beta=0.0, shuffle_dataset=False)

@@ -77,11 +77,21 @@ def compare(policy: Policy, repeats: int, show: Callable[..., None]) -> None:
     shared, apart, dropped = one_turn(True), one_turn(False), reasoning_dropped()
     (seconds, tokens), (peak_seconds, operations) = alternate([lambda: update(policy, shared, True), products], repeats)
     rate, peak = 6 * policy.model.num_parameters() * tokens / seconds, operations / peak_seconds
-    show("8 x (64 + 128), update", "matrix-product peak", f"{rate / peak:.0%}", f"{rate / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s; {seconds:.3g} s")
+    show(
+        "8 x (64 + 128), update",
+        "matrix-product peak",
+        f"{rate / peak:.0%}",
+        f"{rate / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s; {seconds:.3g} s",
+    )
     for name, against, episodes in (
         ("no shared prefix, update", "plain rows", apart),
         ("8 x 4 turns, reasoning dropped, update", "one row per turn", dropped),
     ):
         jobs = [lambda e=episodes, as_tree=as_tree: update(policy, e, as_tree) for as_tree in (True, False)]
         (seconds, tokens), (row_seconds, row_tokens) = alternate(jobs, repeats)  # type: ignore[arg-type]
-        show(name, against, f"{row_seconds / seconds:.2f}x", f"{seconds:.3g} s against {row_seconds:.3g} s; {tokens:,} tokens against {row_tokens:,}")
+        show(
+            name,
+            against,
+            f"{row_seconds / seconds:.2f}x",
+            f"{seconds:.3g} s against {row_seconds:.3g} s; {tokens:,} tokens against {row_tokens:,}",
+        )

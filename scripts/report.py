@@ -27,7 +27,7 @@ def token_spans(episode: Episode) -> list[dict[str, Any]]:
     spans = []
     seen: list[int] = []
     for turn in episode.turns:
-        kept = len(os.path.commonprefix([seen, turn.prompt_ids]))  # type: ignore[type-var]
+        kept = len(os.path.commonprefix([seen, turn.prompt_ids]))
         span = {"kept": kept, "dropped": len(seen) - kept, "prompt": turn.prompt_ids[kept:], "ids": turn.sampled_ids}
         span |= {"logprobs": [round(logprob, 3) for logprob in turn.logprobs], "reward": turn.reward}
         spans.append(span | {"finish": turn.finish_reason, "rewritten": turn.rewritten})

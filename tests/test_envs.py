@@ -37,7 +37,8 @@ def read_gsm8k(name):
 
 
 def test_envs_import_no_torch():
-    code = "import sys, envs.tasks; [envs.load(name) for name in ('calculator', 'gsm8k', 'math', 'judge')]; print(*sys.modules)"
+    names = ["calculator", "gsm8k", "math", "judge"]
+    code = f"import sys, envs.tasks; list(map(envs.load, {names})); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=runs.ROOT, text=True).split()
     assert "envs.gsm8k" in modules and "torch" not in modules
 

@@ -128,7 +128,7 @@ def test_averaging_modes():
 def test_the_terms_of_the_token_loss_add_up():
     columns = dict(weights=0.5, advantages=2.0, episode_log_ratio=0.0, sampler=-1 - math.log(1.5), reference=-3.0)
     objective = Objective(kl_coef=0.1, kl_estimator="k2", entropy_coef=0.01)
-    loss = TokenLoss(objective, {name: torch.tensor([value]) for name, value in columns.items()}, torch.device("cpu"))
+    loss = TokenLoss(objective, torch.device("cpu"), **{name: torch.tensor([value]) for name, value in columns.items()})
     assert float(loss(torch.tensor([-1.0]), torch.tensor([3.0]), torch.tensor([0]))) == approx(0.5 * (-3 + 0.2 - 0.03))
 
 
@@ -141,7 +141,7 @@ def test_a_log_ratio_of_100_stays_finite(name, log_ratio):
         weights=torch.ones(2), advantages=torch.tensor([1.0, -1]), episode_log_ratio=torch.full((2,), log_ratio)
     )
     columns |= dict(old=old, sampler=old - log_ratio, reference=old)
-    loss = TokenLoss(Objective(loss=name, kl_coef=0.1), columns, logprobs.device)(logprobs, logprobs, torch.arange(2))
+    loss = TokenLoss(Objective(loss=name, kl_coef=0.1), logprobs.device, **columns)(logprobs, logprobs, torch.arange(2))
     assert loss.isfinite() and torch.autograd.grad(loss, logprobs)[0].isfinite().all()
 
 
@@ -203,6 +203,6 @@ def test_losses_and_gradients_agree_with_trl(trl_options, objective):
     columns = dict(weights=token_weights(batch, batch.everything, objective), advantages=advantages[batch.episode])
     columns |= dict(episode_log_ratio=(((logprobs.detach() - old) * mask).sum(1) / lengths)[batch.episode])
     columns |= dict(old=old[mask], sampler=old[mask], reference=reference[mask])
-    found = TokenLoss(objective, columns, logprobs.device)(logprobs[mask], None, torch.arange(batch.size))
+    found = TokenLoss(objective, logprobs.device, **columns)(logprobs[mask], None, torch.arange(batch.size))
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(loss, logprobs)[0] for loss in (found, expected)))

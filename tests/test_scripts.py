@@ -41,7 +41,10 @@ def with_programs(folder, **variables):
     ("command", "expected"),
     [
         ("quickstart.sh --lora-rank 2", dict(env="calculator", lr=3e-4)),
-        ("recipes/gsm8k_grpo.sh", dict(prompts_per_step=1024, mini_batch_prompts=256, group_size=5, lr=1e-6, kl_coef=1e-3)),
+        (
+            "recipes/gsm8k_grpo.sh",
+            dict(prompts_per_step=1024, mini_batch_prompts=256, group_size=5, lr=1e-6, kl_coef=1e-3),
+        ),
         ("recipes/gsm8k_ppo.sh", dict(advantage="gae", prompts_per_step=256, mini_batch_prompts=64, critic_lr=1e-5)),
         ("recipes/qwen3_tools.sh kept", dict(chat_template="qwen3_with_thinking", retokenize=False)),
         ("recipes/qwen3_tools.sh dropped", dict(chat_template="qwen3_without_thinking", retokenize=True)),
@@ -76,7 +79,7 @@ def test_setup_chooses_a_build_says_so_and_does_it_once(machine, said, installed
     program(clone / "bin" / "uname", 'if [[ $1 == -s ]]; then echo "${SYSTEM:-Linux}"; else echo x86_64; fi')
     program(clone / "bin" / "nvidia-smi", 'echo "$GPU"')
     program(clone / "bin" / "python3", "")
-    fails = '! [[ $NO_CPU_TORCH && $* == *download*torch==* && $* != *index-url* ]]'
+    fails = "! [[ $NO_CPU_TORCH && $* == *download*torch==* && $* != *index-url* ]]"
     program(clone / ".venv" / "bin" / "python", f'[[ $1 == -m ]] || echo official.whl\necho "$*" >>calls\n{fails}')
     environment = with_programs(clone, **{"PYTHON": "python3", "VLLM_CPU_WHEEL": ""} | machine)
     assert said in subprocess.check_output("scripts/setup.sh", cwd=clone, env=environment, text=True)
@@ -87,7 +90,9 @@ def test_setup_chooses_a_build_says_so_and_does_it_once(machine, said, installed
 
 
 def test_the_cpu_wheel_is_picked_by_machine():
-    names = [f"vllm-1{kind}-cp38-abi3-manylinux_2_35_{cpu}.whl" for kind in ("", "+cpu") for cpu in ("aarch64", "x86_64")]
+    names = [
+        f"vllm-1{kind}-cp38-abi3-manylinux_2_35_{cpu}.whl" for kind in ("", "+cpu") for cpu in ("aarch64", "x86_64")
+    ]
     assert pick({"assets": [{"name": name, "browser_download_url": name} for name in names]}, "x86_64") == names[3]
 
 
@@ -95,8 +100,14 @@ def test_the_cpu_wheel_is_picked_by_machine():
 def test_the_slurm_script_saves_and_then_requeues_at_the_time_limit(clone, tiny_model):
     """Real torchrun and trainer. Two lines of shell stand in for Slurm."""
     program(clone / "bin" / "srun", 'while [[ $1 == --* ]]; do shift; done\nexec "$@"')
-    program(clone / "bin" / "scontrol", 'if [[ $1 == show ]]; then echo 127.0.0.1; else echo "$*" run/checkpoints/* >requeued; fi')
-    program(clone / ".venv" / "bin" / "torchrun", f'exec {sys.executable} -m torch.distributed.run --local-addr 127.0.0.1 "$@"')
+    program(
+        clone / "bin" / "scontrol",
+        'if [[ $1 == show ]]; then echo 127.0.0.1; else echo "$*" run/checkpoints/* >requeued; fi',
+    )
+    program(
+        clone / ".venv" / "bin" / "torchrun",
+        f'exec {sys.executable} -m torch.distributed.run --local-addr 127.0.0.1 "$@"',
+    )
     (clone / "train_grpo.py").symlink_to(ROOT / "train_grpo.py")
     job = dict(SLURM_JOB_NODELIST="a", SLURM_JOB_NUM_NODES="1", SLURM_JOB_ID="7", GPUS="1", PORT=str(runs.free_port()))
     command = ["scripts/slurm.sh", *runs.flags(tiny_model(), "run", "--steps", 9999, "--save-every", 0)]
@@ -104,7 +115,9 @@ def test_the_slurm_script_saves_and_then_requeues_at_the_time_limit(clone, tiny_
     next(line for line in process.stdout if line.startswith("step"))
     process.send_signal(signal.SIGUSR1)
     runs.finish(process)
-    assert (clone / "requeued").read_text() == f"requeue 7 run/checkpoints/step-{len(runs.metrics(clone / 'run')):06d}\n"
+    assert (
+        clone / "requeued"
+    ).read_text() == f"requeue 7 run/checkpoints/step-{len(runs.metrics(clone / 'run')):06d}\n"
 
 
 def test_every_top_level_file_is_packaged():
@@ -122,7 +135,9 @@ def test_the_installed_commands_run_from_another_folder(source, tiny_model, tmp_
     options = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check"]
 
     def run(name, *arguments):
-        return subprocess.check_output([commands / name, *map(str, arguments)], cwd=tmp_path, env=runs.environment(), text=True)
+        return subprocess.check_output(
+            [commands / name, *map(str, arguments)], cwd=tmp_path, env=runs.environment(), text=True
+        )
 
     if source == "wheel":
         copy = shutil.copytree(ROOT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "runs", "build"))

@@ -46,7 +46,9 @@ def test_an_offline_run_holds_metrics_config_and_episodes_and_resumes_as_the_sam
     files = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     found = [record for file in files for record in records(file)]
     starts = [record.run for record in found if record.HasField("run")]
-    assert {(run.project, run.run_id) for run in starts} == {("demo", json.loads((tmp_path / "config.json").read_text())["id"])}
+    assert {(run.project, run.run_id) for run in starts} == {
+        ("demo", json.loads((tmp_path / "config.json").read_text())["id"])
+    }
     assert values(starts[0].config.update)["group_size"] == 4
     assert any((record.metric.glob_name, record.metric.step_metric) == ("*", "step") for record in found)
     history = [values(record.history.item) for record in found if record.HasField("history")]
