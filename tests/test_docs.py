@@ -1,0 +1,95 @@
+"""The code on the docs' pages runs, and the pages keep up with the code."""
+
+import re
+import shlex
+import subprocess
+
+import pytest
+import runs
+from scripted import play
+from tiny import ROOT
+
+import advantages
+import algorithm_flags
+import envs
+import losses
+import rollout
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def guess_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "guess.py").write_text("\n".join(blocks("envs.md", "python")))
+    return tmp_path / "guess.py"
+
+
+def test_the_envs_on_the_page_can_be_won(guess_file):
+    guess = play(envs.load(f"{guess_file}:Guess")(), ["10", "15", "13"], row={"secret": 13})
+    assert [message["content"] for message in guess.messages[2::2]] == ["Higher.", "Lower."]
+    assert guess.reward == pytest.approx(0.8) and guess.metrics == {"found": 1}
+    call = '<tool_call>{"name": "stock", "arguments": {"item": "pears"}}</tool_call>'
+    shop = play(envs.load(f"{guess_file}:Shop")(), [call, "There are 7."], row={"item": "pears"})
+    assert shop.messages[2]["content"] == "7" and shop.reward == 1
+
+
+def test_the_commands_on_the_envs_page_run(guess_file, tiny_model, capsys):
+    small = ["--model", tiny_model(), *"--engine transformers --dtype float32 --max-turn-tokens 2".split()]
+    for number, line in enumerate("".join(blocks("envs.md", "bash")).splitlines()):
+        program, script, *flags = shlex.split(line)
+        if program != "python":
+            subprocess.run(line, shell=True, check=True)
+        elif script == "rollout.py":
+            runs.call(rollout.main, [*flags, *small])
+            assert "eval/reward" in capsys.readouterr().out
+        else:
+            out = guess_file.with_name(f"run{number}")
+            runs.call(runs.train_grpo.main, [*flags, *small, "--out", out, "--group-size", 2, "--steps", 1])
+            assert runs.metrics(out)[1]["stop/error"] == 0
+
+
+def test_the_forks_train(tiny_model, tmp_path, monkeypatch):
+    for module, table, code in zip(
+        (advantages, losses), ("ESTIMATORS", "LOSSES"), blocks("forking.md", "python"), strict=True
+    ):
+        monkeypatch.setattr(module, table, dict(vars(module)[table]))
+        exec(code, dict(vars(module)))
+    old, new = (line[1:] for line in blocks("forking.md", "diff")[0].splitlines())
+    source, forked = (ROOT / "rollout.py").read_text(), {"__name__": "rollout"}
+    assert source.count(old) == 1
+    exec(source.replace(old, new), forked)
+    monkeypatch.setattr(rollout, "play", forked["play"])
+    options = ["--advantage", "best_of_group", "--loss", "gated", "--retokenize", "--steps", 1]
+    (row,) = runs.train(tiny_model(), tmp_path, *options)
+    assert row["policy/logprob_gap"] < 1e-4 < row["policy/grad_norm"] and row["template/rewrites"] > 0
+
+
+def test_every_metric_is_explained(tiny_model, tmp_path):
+    rows = runs.train(tiny_model(), tmp_path, "--algo", "ppo", "--kl-coef", 0.1, "--eval-every", 1, "--steps", 1)
+    names = {name for name in rows[1] if name != "step" and not re.search("env/|pass@", name)}
+    assert names - set(re.findall("`([^`\n]+)`", (ROOT / "docs" / "metrics.md").read_text())) == set()
+
+
+def test_the_table_of_presets_is_what_they_set():
+    page = (ROOT / "docs" / "algorithms.md").read_text()
+    for name in algorithm_flags.PRESETS:
+        args = algorithm_flags.parse("", ["--env", "calculator", "--algo", name])
+        named = " | ".join(f"`{cell}`" for cell in (name, args.advantage, args.loss, args.loss_average))
+        assert f"| {named} | {args.clip_low:g}, {args.clip_high:g} |" in page
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_files_exist(page):
+    links = [page.parent / link for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+    scripts = [ROOT / name for name in re.findall(r"scripts/[\w/]+\.(?:sh|py)", page.read_text())]
+    assert [path for path in links + scripts if not path.exists()] == []
+
+
+def test_the_readme_maps_every_file():
+    readme = (ROOT / "README.md").read_text()
+    assert [file.name for file in ROOT.glob("*.py") if f"`{file.name}`" not in readme] == []
