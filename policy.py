@@ -49,6 +49,10 @@ class ShardedModel:
         self.trained = {name: weight for name, weight in root.named_parameters() if weight.requires_grad}
         if self.trained:
             self.optimizer = torch.optim.AdamW(self.trained.values(), fused=True)
+        # AdamW would make these after the first backward pass. Then a run could fit at step 1 and not at step 2.
+        for weight in self.trained.values():
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state[weight].update(moments, step=torch.zeros((), device=weight.device))
 
     def _load(self) -> None:
         load_shards(self.model, self.config.folder, self.ranks.device)
@@ -91,9 +95,6 @@ class ShardedModel:
         state = {}
         for name, weight in self.trained.items():
             moments = self.optimizer.state[weight]
-            if not moments:  # as AdamW makes them at its first step
-                step = torch.zeros((), device=weight.device)
-                moments.update(step=step, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
             state[name] = weight.detach()
             state |= {f"{name}.{key}": moment if moment.dim() else moment.view(1) for key, moment in moments.items()}
         return state

@@ -11,6 +11,7 @@ from transformers import AttentionInterface
 from prefix_tree import Branches
 
 NAME = "prefix_tree"
+SHORT_PATH = 1024  # up to here, a branch's attention weights take less memory than its other activations
 
 
 class NotServed(Exception):
@@ -50,11 +51,7 @@ def tree_attention(
         if kwargs.get(name) is not None:
             raise NotServed(feature)
     window = kwargs["sliding_window"] if "sliding_window" in kwargs else _configured_window(module)
-    dtype = query.dtype
-    # On a CPU, torch's attention is faster in fp32 than in bf16.
-    query, key, value = (
-        x.squeeze(0).transpose(0, 1).to(dtype if x.is_cuda else torch.float32) for x in (query, key, value)
-    )
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     if tree.key_nodes is not None:
         # One gather for all branches. A slice for each would cost a full-size gradient for each.
         key, value = key.index_select(0, tree.key_nodes), value.index_select(0, tree.key_nodes)
@@ -77,7 +74,7 @@ def tree_attention(
             query.split(tree.query_lengths), key.split(tree.key_lengths), value.split(tree.key_lengths), strict=True
         )
         output = torch.cat([_attend(*branch, scaling, window) for branch in parts])
-    return output.to(dtype).unsqueeze(0), None
+    return output.unsqueeze(0), None
 
 
 def _configured_window(module: Any) -> int | None:
@@ -98,16 +95,27 @@ def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scaling: float | None, window: int | None
 ) -> torch.Tensor:
     """One branch, as [nodes, heads, head size]. Its keys are in order of depth, and end with its queries' own."""
-    queries, keys = len(query), len(key)
-    mask = None
-    if queries < keys or (window and window < keys):  # is_causal aligns to the upper left
-        mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
-        mask = mask.triu(keys - queries - window + 1) if window else mask
-    query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
+    query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
+    (heads, queries, size), (key_heads, keys, _) = query.shape, key.shape
+    scaling, on_cpu = scaling or size**-0.5, not query.is_cuda
+    # A CPU's fused kernel gains nothing from bf16. Plain products do, but keep their weights for the backward pass.
+    if on_cpu and keys <= SHORT_PATH:
+        bias = query.new_zeros(queries, keys).masked_fill_(~_visible(queries, keys, window, query.device), -torch.inf)
+        stacked = query.reshape(key_heads, -1, size)  # the heads that share a key head
+        weights = torch.baddbmm(bias.repeat(heads // key_heads, 1), stacked, key.mT, alpha=scaling).softmax(-1)
+        return (weights @ value).view(heads, queries, -1).transpose(0, 1)
+    is_causal = queries == keys and not (window and window < keys)  # that flag aligns to the upper left
+    mask = None if is_causal else _visible(queries, keys, window, query.device)
+    inputs = (tensor.unsqueeze(0).to(torch.float32 if on_cpu else query.dtype) for tensor in (query, key, value))
     output = F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=mask is None, scale=scaling, enable_gqa=query.size(1) != key.size(1)
+        *inputs, attn_mask=mask, is_causal=is_causal, scale=scaling, enable_gqa=heads != key_heads
     )
-    return output.squeeze(0).transpose(0, 1)
+    return output.squeeze(0).transpose(0, 1).to(query.dtype)
+
+
+def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> torch.Tensor:
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    return mask.triu(keys - queries - window + 1) if window else mask
 
 
 AttentionInterface.register(NAME, tree_attention)

@@ -11,6 +11,7 @@ from tiny import plain_logprobs
 from transformers import AutoModelForCausalLM
 
 import heads
+import tree_attention
 from episode import Turn
 from policy import Critic, Policy
 from prefix_tree import build_paths, deal, pack
@@ -69,6 +70,13 @@ def test_logprobs_and_gradients_equal_plain_passes(architecture, budget, tiny_mo
     seed = len(architecture) + budget
     policy, _ = assert_matches_plain_passes(tiny_model(architecture), ranks, seed, micro_batch_tokens=budget)
     assert (policy.tree_obstacle is None) == (architecture in ON_TREE)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "gpt2"])
+def test_long_paths_get_the_fused_kernel_and_the_same_result(architecture, tiny_model, ranks, monkeypatch):
+    monkeypatch.setattr(tree_attention, "SHORT_PATH", 3)
+    policy, _ = assert_matches_plain_passes(tiny_model(architecture), ranks, seed=3)
+    assert policy.tree_obstacle is None
 
 
 def test_a_recurrent_layer_that_the_config_does_not_declare_is_found_in_bf16(tiny_model, ranks, monkeypatch):
