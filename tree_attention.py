@@ -1,17 +1,20 @@
 """Attention over a prefix tree: each branch's new queries attend to the keys of its root path."""
 
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from prefix_tree import Branches
 
 NAME = "prefix_tree"
-SHORT_PATH = 1024  # up to here, a branch's attention weights take less memory than its other activations
+# Without flash attention, weights are kept for the backward pass only on short paths, where they take less memory
+# than the other activations. A longer path is done in blocks of queries, whose weights are computed again.
+SHORT_PATH, QUERY_BLOCK = 1024, 256
 
 
 class NotServed(Exception):
@@ -95,27 +98,28 @@ def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scaling: float | None, window: int | None
 ) -> torch.Tensor:
     """One branch, as [nodes, heads, head size]. Its keys are in order of depth, and end with its queries' own."""
-    query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
-    (heads, queries, size), (key_heads, keys, _) = query.shape, key.shape
-    scaling, on_cpu = scaling or size**-0.5, not query.is_cuda
-    # A CPU's fused kernel gains nothing from bf16. Plain products do, but keep their weights for the backward pass.
-    if on_cpu and keys <= SHORT_PATH:
-        bias = query.new_zeros(queries, keys).masked_fill_(~_visible(queries, keys, window, query.device), -torch.inf)
-        stacked = query.reshape(key_heads, -1, size)  # the heads that share a key head
-        weights = torch.baddbmm(bias.repeat(heads // key_heads, 1), stacked, key.mT, alpha=scaling).softmax(-1)
-        return (weights @ value).view(heads, queries, -1).transpose(0, 1)
-    is_causal = queries == keys and not (window and window < keys)  # that flag aligns to the upper left
-    mask = None if is_causal else _visible(queries, keys, window, query.device)
-    inputs = (tensor.unsqueeze(0).to(torch.float32 if on_cpu else query.dtype) for tensor in (query, key, value))
-    output = F.scaled_dot_product_attention(
-        *inputs, attn_mask=mask, is_causal=is_causal, scale=scaling, enable_gqa=heads != key_heads
-    )
-    return output.squeeze(0).transpose(0, 1).to(query.dtype)
+    attend = partial(_attend_block, scaling=scaling or query.size(-1) ** -0.5, window=window)
+    if len(key) <= SHORT_PATH:
+        return attend(query, key, value)
+    outputs, end = [], len(key) - len(query)
+    for block in query.split(QUERY_BLOCK):
+        start, end = max(0, end + 1 - window) if window else 0, end + len(block)
+        outputs.append(checkpoint(attend, block, key[start:end], value[start:end], use_reentrant=False))
+    return torch.cat(outputs)
 
 
-def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> torch.Tensor:
-    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
-    return mask.triu(keys - queries - window + 1) if window else mask
+def _attend_block(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scaling: float, window: int | None
+) -> torch.Tensor:
+    """Plain products, since on a CPU torch's fused kernel gains nothing from bf16."""
+    (queries, heads, size), (keys, key_heads, _) = query.shape, key.shape
+    hidden = query.new_full((queries, keys), -torch.inf)
+    mask = hidden.triu(keys - queries + 1)  # causal, and aligned to the lower right
+    if window:
+        mask += hidden.tril(keys - queries - window)
+    stacked = query.transpose(0, 1).reshape(key_heads, -1, size)  # the heads that share a key head
+    scores = torch.baddbmm(mask.repeat(heads // key_heads, 1), stacked, key.permute(1, 2, 0), alpha=scaling)
+    return (scores.softmax(-1) @ value.transpose(0, 1)).view(heads, queries, -1).transpose(0, 1)
 
 
 AttentionInterface.register(NAME, tree_attention)

@@ -117,13 +117,13 @@ def slow_envs(args: Namespace) -> None:
 def growth(args: Namespace) -> None:
     base = Workload(prompts=1, samples=2, turn_tokens=3, turns=20)
     larger = {"10 times the episodes": replace(base, prompts=10), "10 times the turns": replace(base, turns=200)}
-    small, *others = race(args, counting(99), [(ours, workload) for workload in (base, *larger.values())])
-    for name, large in zip(larger, others, strict=True):
+    for name, workload in larger.items():
+        small, large = race(args, counting(99), [(ours, base), (ours, workload)])
         times = [f"{phase} {large[f'time/{phase}'] / small[f'time/{phase}']:.1f}x" for phase in ("rollout", "update")]
         memory = f"peak memory {large['memory/update']:.1f} against {small['memory/update']:.1f} GiB"
         ratio = f"{large['time/step'] / small['time/step']:.1f}x the time"
         show(f"{name}, step", "2 x 20 turns", ratio, f"{', '.join(times)}; {memory}")
-    for name, measured in (("20 turns", small), ("200 turns", others[1])):
+    for name, measured in (("20 turns", small), ("200 turns", large)):
         share("template work", name, measured["time/template"], measured, "rollout")
 
 

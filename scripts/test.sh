@@ -3,6 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
+unset PYTHONDONTWRITEBYTECODE # or each process that a test starts would compile torch again
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
 .venv/bin/mypy
