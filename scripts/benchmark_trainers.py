@@ -104,7 +104,7 @@ def ours(meter: Meter, args: Any, workload: Workload, data: str, out: str) -> No
 
     # With no stop ids, every reply is as long as the limit.
     engine.ENGINES["vllm"] = lambda config, ranks: engine.VllmEngine(replace(config, stop_ids=[]), ranks)  # type: ignore[assignment]
-    RunLog.step = lambda log, step, metrics, *rest: meter.end_step(metrics)  # type: ignore[assignment, method-assign, misc]
+    RunLog.step = lambda log, step, metrics, *rest: meter.end_step(metrics)  # type: ignore[method-assign]
     meter.time(train_grpo, "roll_out", "rollout", ends_phase=True)
     meter.time(engine.Engine, "step", "engine")
     for method in ("prompt", "appended", "parse"):

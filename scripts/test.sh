@@ -7,4 +7,4 @@ unset PYTHONDONTWRITEBYTECODE # or each process that a test starts would compile
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
 .venv/bin/mypy
-exec .venv/bin/pytest "$@"
+OMP_NUM_THREADS=1 exec .venv/bin/pytest --numprocesses 2 --dist loadfile "$@"

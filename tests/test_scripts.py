@@ -16,6 +16,7 @@ from find_cpu_wheel import pick
 from tiny import ROOT
 
 import algorithm_flags
+import train_sft
 
 
 def program(path, body):
@@ -64,6 +65,21 @@ def test_a_recipes_flags_parse_and_run_at_tiny_size(command, expected, clone, ti
     assert runs.metrics(clone / "run")[1]["policy/logprob_gap"] < 1e-4
 
 
+def test_the_two_by_two_runs_at_tiny_size(clone, tiny_model, monkeypatch):
+    for name in ("envs", "user_error.py"):
+        (clone / name).symlink_to(ROOT / name)
+    program(clone / "scripts" / "setup.sh", "")
+    program(clone / ".venv" / "bin" / "python", f'[[ $1 == *demos.py ]] && exec {sys.executable} "$1"\necho "${{@:2}}"')
+    monkeypatch.chdir(clone)
+    printed = subprocess.check_output(["scripts/recipes/two_by_two.sh", *runs.SMALL], text=True)
+    warm, *cells = map(str.split, printed.splitlines())
+    assert runs.call(train_sft.main, [*warm, "--model", tiny_model(), "--steps", 1, "--dtype", "float32"]) == 0
+    assert [runs.call(runs.train_grpo.main, flags) for flags in cells] == [0] * 4
+    parsed = [algorithm_flags.parse("", flags) for flags in cells]
+    assert len({(args.chat_template, args.retokenize) for args in parsed}) == 4
+    assert all(runs.metrics(Path(args.out))[-1]["policy/logprob_gap"] < 1e-4 for args in parsed)
+
+
 @pytest.mark.parametrize(
     ("machine", "said", "installed", "contacts_pytorch"),
     [
@@ -96,7 +112,7 @@ def test_the_cpu_wheel_is_picked_by_machine():
     assert pick({"assets": [{"name": name, "browser_download_url": name} for name in names]}, "x86_64") == names[3]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_slurm_script_saves_and_then_requeues_at_the_time_limit(clone, tiny_model):
     """Real torchrun and trainer. Two lines of shell stand in for Slurm."""
     program(clone / "bin" / "srun", 'while [[ $1 == --* ]]; do shift; done\nexec "$@"')
