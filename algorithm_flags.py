@@ -102,6 +102,7 @@ def _check(args: argparse.Namespace, given: set[str]) -> None:
         ({"dual_clip"}, args.dual_clip and args.loss in ("gspo", "cispo"), f"with --loss {args.loss}"),
         ({"kl_estimator", "kl_in"}, not args.kl_coef, "without --kl-coef"),
         ({"correction_cap"}, args.correction == "none", "with --correction none"),
+        ({"reward_model_weight", "reward_model_timeout"}, not args.reward_model, "without --reward-model"),
         ({"lora_alpha"}, not args.lora_rank, "without --lora-rank"),
     ]:
         if idle and names & given:

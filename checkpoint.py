@@ -94,6 +94,10 @@ class Checkpoints:
                 "are untouched. Make room, then run the same command to resume."
             ) from None
 
+    def save_if_new(self, step: int, models: Mapping[str, "ShardedModel"]) -> None:
+        if step and step not in self.ranks.on_main(self.steps):
+            self.save(step, models)
+
     def load(self, step: int, models: Mapping[str, "ShardedModel"]) -> None:
         """Works for any number of ranks: each reads the slices that it now owns."""
         import torch.distributed.checkpoint as dcp
@@ -109,8 +113,7 @@ class Checkpoints:
         from run_log import say
 
         run = self.folder.parent
-        if step and step not in self.ranks.on_main(self.steps):
-            self.save(step, models)
+        self.save_if_new(step, models)
         if signal := self.ranks.agreed_signal():
             say(f"stopped after step {step}. To resume, run the same command with --out {run}")
             return 128 + signal
@@ -153,7 +156,7 @@ def _replace(new: Path, target: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)
         os.close(descriptor)
-    old = target.with_name(f"{target.name}.old")
+    old = target.with_name(f".{target.name}.replaced")
     shutil.rmtree(old, ignore_errors=True)
     if target.exists():
         target.rename(old)
@@ -177,7 +180,7 @@ def export(folder: Path, policy: "Policy", template: ChatTemplate, base_model: s
         for _ in weights:  # each is a collective
             pass
         return
-    aside = folder.with_name(f"{folder.name}.partial")
+    aside = folder.with_name(f".{folder.name}.partial")
     try:
         _make_empty(aside)
         write_weights(aside, weights)
@@ -204,6 +207,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = shared_flags.make_parser(__doc__)
     parser.add_argument("checkpoint", type=Path, help="such as RUN/checkpoints/step-000010")
     parser.add_argument("folder", type=Path, help="a new folder; a LoRA adapter goes beside it")
+    parser.add_argument("--model", help="the model that the run started from, if it is no longer at the run's --model")
     args = parser.parse_args(argv)
     quiet_libraries()
 
@@ -216,7 +220,10 @@ def main(argv: list[str] | None = None) -> None:
     from sharding import ModelConfig
 
     source, folder = args.checkpoint.resolve(), args.folder.resolve()
+    if source.parent.name != "checkpoints":
+        raise UserError(f"{args.checkpoint} is not a checkpoint. Name one such as RUN/checkpoints/step-000010.")
     flags = argparse.Namespace(**read_config(source.parent.parent)["flags"])
+    flags.model = args.model or flags.model
     checkpoints = Checkpoints(source.parent.parent, ranks := Ranks())
     step = next((step for step in checkpoints.steps() if checkpoints.path(step) == source), None)
     if step is None:

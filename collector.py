@@ -16,7 +16,7 @@ from hardware import compute_dtype
 from model_files import context_limit, fetch
 from ranks import Ranks
 from reward_model import Colocated, Pool, RewardModel
-from rollout import Interrupted, Job, RolloutConfig, collect
+from rollout import Interrupted, Job, RolloutConfig, RolloutFailed, collect
 from run_log import say
 from user_error import UserError
 
@@ -92,17 +92,23 @@ class Collector:
             for sample in range(samples)
         ]
         own: list[Episode] = []
+        failure = None
         if ranks.is_leader:
             on_finish = reward_model.submit if reward_model else lambda episode: None
             with suppress(Interrupted):
                 own = collect(jobs, self.engine, self.template, config, on_finish, lambda: ranks.signal)
             self.engine.finish()
-            if reward_model and own:
-                reward_model.finish()
+            try:
+                if reward_model and own:
+                    reward_model.finish()
+            except UserError as error:
+                failure = str(error)
         else:
             self.engine.follow()
         if ranks.agreed_signal():
             raise Interrupted
+        if failure := next(filter(None, ranks.gather(failure)), None):
+            raise RolloutFailed(failure)
         episodes = sorted((episode for part in ranks.gather(own) for episode in part), key=lambda e: e.group)
         self._report_failures(episodes)
         return episodes
@@ -110,7 +116,7 @@ class Collector:
     def _report_failures(self, episodes: list[Episode]) -> None:
         failed = [episode for episode in episodes if episode.failed]
         if 2 * len(failed) > sum(episode.failed or episode.usable for episode in episodes):
-            raise UserError(
+            raise RolloutFailed(
                 f"{len(failed)} of {len(episodes)} episodes failed. The first, in {failed[0].env}:\n{failed[0].error}"
             )
         for episode in episodes:

@@ -3,6 +3,7 @@
 import argparse
 import bisect
 import copy
+import json
 from itertools import accumulate
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import numpy as np
 from chat_template import ChatTemplate
 from envs import Message
 from envs.base import Row
-from envs.columns import find, prompt_of
+from envs.columns import PROMPT_COLUMNS, find, prompt_of
 from envs.data import Rows
 from envs.tasks import batch_positions, content_hash, hold_out, sample_positions
 from envs.tools import tool_schema
@@ -26,22 +27,26 @@ TRIAL_ROWS = 1000  # how many to try, at most, for one that fits
 def messages_of(row: Row) -> list[Message]:
     messages, reply = row.get("messages"), find(row, REPLY_COLUMNS)
     if messages is None and reply is not None:
-        replies = reply if isinstance(reply, list) else [{"role": "assistant", "content": str(reply)}]
-        messages = prompt_of(row) + replies
+        reply = reply if isinstance(reply, list | dict) else {"role": "assistant", "content": str(reply)}
+        messages = prompt_of(row) + (reply if isinstance(reply, list) else [reply])
     if not isinstance(messages, list):
         raise ValueError(f'needs a list of "messages", or a "prompt" and a "completion" (found: {", ".join(row)})')
-    messages = [as_text_message(message) for message in messages]
-    if not any(message["role"] == "assistant" for message in messages[1:]):
-        raise ValueError("it has no assistant message to learn from")
-    return messages
+    return [as_text_message(message) for message in messages]
+
+
+def tools_of(row: Row) -> list[Row]:
+    tools = row.get("tools") or []
+    tools = json.loads(tools) if isinstance(tools, str) and tools.lstrip().startswith("[") else tools
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise ValueError('"tools" must be a list of JSON schemas')
+    return [tool_schema(tool) for tool in tools]
 
 
 class Conversations:
-    """The rows of a file, or of all the training episodes in a folder. Each is checked now, and rendered when used."""
+    """The rows of a file, or the logged episodes in a folder. Each is checked now, and rendered when used."""
 
     def __init__(self, source: str, split: str, args: argparse.Namespace, template: ChatTemplate, limit: int) -> None:
-        files = sorted(map(str, Path(source).glob("step-*.jsonl"))) if Path(source).is_dir() else []
-        self.parts = [Rows(file, split) for file in files or [source]]
+        self.parts = [Rows(file, split) for file in _episode_files(Path(source)) or [source]]
         self.starts = [0, *accumulate(map(len, self.parts))]
         self.source, self.template, self.limit, self.last_only = source, template, limit, args.train_on == "last"
         indices, hashes = [], []
@@ -49,9 +54,8 @@ class Conversations:
             for index, row in enumerate(rows):
                 try:
                     if _is_wanted(row, args.min_reward if split == "train" else None):
-                        # Hashing the opening keeps all the episodes of one task on one side of the split.
-                        opening = messages_of(row)[: _assistant_places(row)[0]]
-                        hashes.append(content_hash(opening))
+                        tools_of(row)
+                        hashes.append(_task_hash(row))
                         indices.append(start + index)
                 except (ValueError, UserError) as error:
                     raise UserError(f"{rows.where(index)}: {str(error).rstrip('.')}.") from None
@@ -88,9 +92,8 @@ class Conversations:
             rows, index = self.parts[part], int(self.indices[position] - self.starts[part])
             row = rows[index]
             try:
-                tools = [tool_schema(tool) for tool in row.get("tools") or ()]
                 trained = 1 if self.last_only else len(_assistant_places(row))
-                turns = self.template.to_turns(messages_of(row), tools, trained)
+                turns = self.template.to_turns(messages_of(row), tools_of(row), trained)
             except UserError as error:
                 raise UserError(f"{rows.where(index)}: {error}") from None
             if all(len(turn.prompt_ids) + len(turn.sampled_ids) <= self.limit for turn in turns):
@@ -106,10 +109,26 @@ def _is_wanted(row: Row, min_reward: float | None) -> bool:
     return min_reward is None or row["reward"] >= min_reward
 
 
+def _episode_files(folder: Path) -> list[str]:
+    """Those of training, or else those of an evaluation, as `rollout.py --out` writes them."""
+    folder = folder / "episodes" if (folder / "episodes").is_dir() else folder
+    return sorted(map(str, list(folder.glob("step-*.jsonl")) or folder.glob("eval-*.jsonl")))
+
+
 def _assistant_places(row: Row) -> list[int]:
-    """In a logged episode, only the messages that were sampled: not the worked examples of its prompt."""
-    places = [i for i, message in enumerate(messages_of(row)) if i and message["role"] == "assistant"]
+    """Not the worked examples of a prompt: in a logged episode, only the messages that were sampled."""
+    messages, first = messages_of(row), 1 if row.get("messages") is not None else len(prompt_of(row))
+    places = [i for i, message in enumerate(messages) if i >= first and message["role"] == "assistant"]
+    if not places:
+        raise ValueError("it has no assistant message to learn from")
     return places[-len(row["turns"]) :] if "stop_reason" in row else places
+
+
+def _task_hash(row: Row) -> int:
+    """It keeps one task on one side of the split, and holds out the same rows as RL does on the same file."""
+    messages, places = messages_of(row), _assistant_places(row)
+    asked = next((i for i in places if any(message["role"] == "user" for message in messages[:i])), len(messages))
+    return content_hash(find(row, PROMPT_COLUMNS) or messages[:asked])
 
 
 def load_conversations(

@@ -15,7 +15,8 @@ To call one, write <tool_call>{{"name": "tool name", "arguments": {{...}}}}</too
 
 def as_text_message(message: Any) -> Message:
     """A copy whose content is a string and whose calls have the usual shape."""
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+    has_role = isinstance(message, dict) and isinstance(message.get("role"), str)
+    if not has_role or not message.keys() & {"content", "tool_calls", *REASONING_FIELDS}:
         raise UserError(f'a message must be a dict with "role" and "content", not {str(message)[:80]!r}.')
     content = "" if message.get("content") is None else message["content"]
     parts = content if isinstance(content, list) else [{"type": "text", "text": content}]

@@ -62,6 +62,10 @@ class Interrupted(Exception):
     """A signal asked the run to stop."""
 
 
+class RolloutFailed(UserError):
+    """Raised on all ranks alike, so that they can still save together."""
+
+
 class EnvTimeout(Exception):
     pass
 

@@ -112,7 +112,7 @@ def _check_same_run(path: Path, saved: dict[str, Any], config: dict[str, Any], t
     if not any(row["step"] for row in rows) and not any(path.glob("checkpoints/step-*")):
         return  # It failed before its first step, so there is nothing to lose, and a flag may be the fix.
     old, new = saved["flags"], config["flags"]
-    changed = [name for name in new if name in old and name not in MAY_CHANGE and old[name] != new[name]]
+    changed = [name for name in new if name in old and name not in MAY_CHANGE and _differ(old[name], new[name])]
     if new["data"] and not new["eval_data"] and bool(old["eval_every"]) != bool(new["eval_every"]):
         changed.append("eval_every")  # it decides whether rows are held out
     if changed:
@@ -121,6 +121,12 @@ def _check_same_run(path: Path, saved: dict[str, Any], config: dict[str, Any], t
     template = path / TEMPLATE_FILE
     if template.exists() and template.read_text().splitlines() != template_source.splitlines():
         raise UserError(f"the text of --chat-template has changed since the run began. Its own is {template}.")
+
+
+def _differ(old: Any, new: Any) -> bool:
+    """Two spellings of one path do not."""
+    are_paths = all(isinstance(value, str) and os.path.exists(value) for value in (old, new))
+    return not os.path.samefile(old, new) if are_paths else old != new
 
 
 def _package_versions() -> dict[str, str]:

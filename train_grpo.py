@@ -7,7 +7,6 @@ The same command resumes a run. Ctrl-C, SIGTERM and SIGUSR1 save the last finish
 """
 
 import argparse
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -30,7 +29,7 @@ def train(args: argparse.Namespace) -> int:
     from collector import Collector
     from hardware import keep_freed_memory, peak_memory
     from ranks import Ranks
-    from rollout import Interrupted
+    from rollout import Interrupted, RolloutFailed
     from run_folder import RunFolder
     from run_log import RunLog, timed
 
@@ -58,7 +57,7 @@ def train(args: argparse.Namespace) -> int:
 
         ranks.catch_signals()
         sync(done)
-        with suppress(Interrupted):
+        try:
             if due(done, args.eval_every) and not log.evaluated:
                 eval_episodes, metrics = collector.evaluate()
                 log.step(done, metrics, eval_episodes=eval_episodes)
@@ -76,14 +75,21 @@ def train(args: argparse.Namespace) -> int:
                             metrics |= learn(args, step, episodes, objective, policy, critic, reference)
                     with timed(metrics, "sync"):
                         sync(step)
-                if due(step, args.eval_every):
-                    with suppress(Interrupted), timed(metrics, "eval"):  # the step is finished either way
-                        eval_episodes, eval_metrics = collector.evaluate()
-                        metrics |= eval_metrics
-                log.step(step, summarise(sampled) | metrics | peak_memory(), sampled, eval_episodes)
                 done = step
+                try:
+                    if due(step, args.eval_every):
+                        with timed(metrics, "eval"):
+                            eval_episodes, eval_metrics = collector.evaluate()
+                        metrics |= eval_metrics
+                finally:  # the step is finished, however its evaluation ends
+                    log.step(step, summarise(sampled) | metrics | peak_memory(), sampled, eval_episodes)
                 if due(step, args.save_every):
                     checkpoints.save(step, trained)
+        except Interrupted:
+            pass
+        except RolloutFailed:
+            checkpoints.save_if_new(done, trained)
+            raise
 
         return checkpoints.conclude(done, trained, collector.template, args.model)
 
@@ -116,6 +122,7 @@ def learn(
 
     from advantages import ESTIMATORS, Rollouts, lambda_returns, soft_length_penalty
     from losses import KL_ESTIMATORS
+    from run_log import say
     from token_batch import TokenBatch
     from update import Optimizer, lr_factor, update_critic, update_policy
 
@@ -141,6 +148,8 @@ def learn(
     # An overlong episode stays in its group's baseline, and leaves the loss.
     overlong = torch.tensor([any(turn.finish_reason == "length" for turn in episode.turns) for episode in episodes])
     kept = ~(overlong & args.overlong_filter)
+    if not kept.any():
+        say("warning: --overlong-filter left no episode to train on. Raise --max-turn-tokens.")
     mini_batches = batch.mini_batches(args.mini_batch_prompts, args.epochs, seed=f"{args.seed}/{step}")
     mini_batches = [chosen & kept for chosen in mini_batches if (chosen & kept).any()]
 

@@ -1,5 +1,6 @@
 """Where verl, SkyRL, TRL and plain data sets keep a row's prompt and answer."""
 
+import re
 from typing import Any
 
 from envs.base import Message, Row
@@ -35,8 +36,14 @@ def prompt_of(task: Row, instruction: str = "") -> list[Message]:
     """The opening messages. A "prompt" is complete as it is; a bare question gets `instruction` after it."""
     prompt = _require(task, PROMPT_COLUMNS, "prompt")
     if isinstance(prompt, str):
+        if re.match(r"""\[\s*\{\s*['"](role|content)['"]\s*:""", prompt):
+            raise ValueError("the prompt is a list of messages written as text. Save the rows as JSONL or Parquet")
         bare = instruction and not task.get("prompt")
         return [{"role": "user", "content": f"{prompt}\n{instruction}" if bare else prompt}]
-    if not (isinstance(prompt, list) and prompt and all(isinstance(m, dict) and "role" in m for m in prompt)):
+    if not (isinstance(prompt, list) and prompt and all(map(_is_message, prompt))):
         raise ValueError('the "prompt" column must hold a string, or a list of messages with "role" and "content"')
     return prompt
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value and ("content" in value or "tool_calls" in value)

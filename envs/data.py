@@ -1,5 +1,6 @@
 """Rows of a file or a Hub data set, kept on disk by `datasets` and decoded only when asked for."""
 
+import glob
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -46,7 +47,7 @@ class Rows(Sequence[Row]):
             version = (CACHE_VERSION, str(path.resolve()), status.st_mtime_ns, status.st_size)
             return datasets.Dataset.from_generator(_records, gen_kwargs={"path": path, "version": version})
         if is_file:
-            return datasets.Dataset.from_parquet(self.source)
+            return datasets.Dataset.from_parquet(glob.escape(self.source))
         name, config, hub_split = [*self.source.split(":"), "", ""][:3]
         return datasets.load_dataset(name, config or None, split=hub_split or {"eval": "test"}.get(split, split))
 

@@ -8,6 +8,7 @@ from envs.base import Env, Message, Reply, Row, Step
 from envs.columns import answer_of, prompt_of
 from envs.data import Rows
 from envs.numbers import NUMBER, last_number, to_number
+from user_error import UserError
 
 INSTRUCTION = 'Think step by step, then give the final answer after "####".'
 
@@ -39,7 +40,7 @@ def reference(task: Row) -> Decimal:
 class Gsm8k(Env):
     def __init__(self, scoring: str = "flexible") -> None:
         if scoring not in SCORERS:
-            raise ValueError(f'scoring must be "strict" or "flexible", not "{scoring}"')
+            raise UserError(f'--env-kwargs: scoring must be "strict" or "flexible", not "{scoring}".')
         self.extract = SCORERS[scoring]
 
     @classmethod

@@ -2,11 +2,12 @@
 
 import asyncio
 import inspect
+import numbers
 from collections.abc import Callable
 from typing import Any
 
 from envs.base import Env, Message, Reply, Row, Step
-from envs.columns import ANSWER_COLUMNS, find, prompt_of
+from envs.columns import ANSWER_COLUMNS, answer_of, find, prompt_of
 from user_error import UserError
 
 
@@ -48,6 +49,10 @@ def reward_function_env(function: Callable[..., Any]) -> type[Env]:
         @classmethod
         def check(cls, task: Row) -> None:
             prompt_of(task)
+            # verl's rows may leave it empty, but a row with no such column would score 0 in silence.
+            has_column = any(column.partition(".")[0] in task for column in ANSWER_COLUMNS)
+            if build is verl_arguments and "ground_truth" in required and not has_column:
+                answer_of(task)
 
         def reset(self, task: Row) -> list[Message]:
             self.task = task
@@ -61,6 +66,8 @@ def reward_function_env(function: Callable[..., Any]) -> type[Env]:
             if inspect.isawaitable(result):
                 result = await result
             if build is trl_arguments:
+                if isinstance(result, numbers.Number):
+                    raise UserError(f"{name} must return a list with a reward for each completion, not a number.")
                 (result,) = result
             if isinstance(result, dict):
                 return Step(reward=result["score"], done=True, metrics=result)

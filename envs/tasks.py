@@ -109,6 +109,8 @@ def _check_rows(rows: Rows, env: str | None, names: set[str]) -> np.ndarray:
         try:
             name = env or env_of(row)
             load(name).check(row)
+        except KeyError as error:
+            raise UserError(f"{rows.where(index)}: no column {error} (found: {', '.join(row)}).") from None
         except (ValueError, UserError) as error:
             raise UserError(f"{rows.where(index)}: {str(error).rstrip('.')}.") from None
         names.add(name)
@@ -123,11 +125,24 @@ def content_hash(value: Any) -> int:
 
 def hold_out(hashes: np.ndarray, source: str) -> tuple[np.ndarray, np.ndarray]:
     """Indices to train and to evaluate on. Going by content keeps a repeated prompt on one side."""
-    distinct, first = np.unique(hashes, return_index=True)
+    distinct = np.unique(hashes)
     if len(distinct) < 2:
-        raise UserError(f"{source} has too few rows to hold some out. Pass --eval-data, or train with --eval-every 0.")
-    count = min(MAX_HELD_OUT, max(1, len(distinct) // 10))
-    return np.flatnonzero(hashes >= distinct[count]), np.sort(first[:count])
+        raise UserError(
+            f"{source} has only one distinct prompt, so none can be held out. "
+            "Pass --eval-data, or train with --eval-every 0."
+        )
+    held_out = hashes < distinct[min(MAX_HELD_OUT, max(1, len(distinct) // 10))]
+    return np.flatnonzero(~held_out), np.flatnonzero(held_out)
+
+
+def _own_tasks(env: str, split: str, env_kwargs: dict[str, Any]) -> Sequence[Row]:
+    tasks = load(env).tasks
+    if "self" in inspect.signature(tasks).parameters or "cls" in inspect.signature(tasks).parameters:
+        raise UserError(f"env {env}: put @classmethod above tasks().")
+    own: Any = tasks(split, **_accepted(tasks, env_kwargs))
+    if hasattr(own, "keys"):  # a dict or a DataFrame, where an index would pick a column
+        raise UserError(f"env {env}: tasks() must return a list of dicts, not a {type(own).__name__}.")
+    return own if hasattr(own, "__getitem__") else list(own or ())
 
 
 def load_tasks(
@@ -148,8 +163,7 @@ def load_tasks(
             _check_rows(rows, env, names)
             found[split] = TaskSet(rows, env, env_kwargs)
         elif env:
-            own = load(env).tasks(split, **_accepted(load(env).tasks, env_kwargs))
-            found[split] = TaskSet(own if hasattr(own, "__getitem__") else list(own or ()), env, env_kwargs)
+            found[split] = TaskSet(_own_tasks(env, split, env_kwargs), env, env_kwargs)
         else:
             raise UserError("there are no tasks. Pass --env, or --data with rows that name their env.")
         if not len(found[split]):

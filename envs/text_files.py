@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from envs.columns import PROMPT_COLUMNS
 from user_error import UserError
 
 MAX_ROW_CHARS = 32_000_000
@@ -97,6 +98,11 @@ def _are_names(cells: list[str]) -> bool:
 def _is_header(row: list[str], above: list[list[str]], below: list[list[str]]) -> bool:
     """Sentences with commas, in a file of one column, must not pass for a header under a title."""
     has_title = any(map(_filled, above))
+    for earlier in filter(_filled, above):
+        if earlier[0].strip().lower() in PROMPT_COLUMNS:
+            return False
+        if _are_names(earlier) and (len(earlier) > len(row) or not _are_names(row)):
+            return False  # that is the header, above rows that leave off their last cells
     if len(below) > 1 and not _filled(below[0]) and _are_names(below[1]) and not _are_names(row):
         return False  # a title with a comma in it, above a gap
     return any(map(_filled, below)) and not (has_title and any(len(cell.split()) > 3 for cell in row))
@@ -110,7 +116,7 @@ def _table_rows(path: Path) -> NumberedRows:
     number = 1
     try:
         for index, cells in enumerate(reader):
-            cells = [cell.strip() for cell in cells]
+            cells = [cell if "\n" in cell else cell.strip() for cell in cells]  # code keeps its indent
             if index >= skipped and any(cells):
                 if not header:
                     header = [cell.lower() for cell in cells]

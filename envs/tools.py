@@ -4,21 +4,25 @@ import asyncio
 import inspect
 import json
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from envs.base import Env, Message, Reply, Step, ToolCall
 from user_error import UserError
+
+CACHED_TOOLS = 256  # bounded, since a tool that is a closure keeps its episode's env alive
 
 
 def tool_schema(tool: Callable[..., Any] | dict[str, Any]) -> dict[str, Any]:
     """The JSON schema that chat templates expect, from a signature and a docstring."""
     if isinstance(tool, dict):
         return tool if "function" in tool else {"type": "function", "function": tool}
+    if not hasattr(tool, "__name__"):
+        raise UserError(f"a tool must be a named function, a method or a schema, not {tool!r:.80}.")
     return _function_schema(getattr(tool, "__func__", tool), is_method=inspect.ismethod(tool))
 
 
-@cache
+@lru_cache(CACHED_TOOLS)
 def _arguments_model(function: Callable[..., Any], is_method: bool) -> Any:
     import pydantic
 
@@ -33,7 +37,7 @@ def _arguments_model(function: Callable[..., Any], is_method: bool) -> Any:
     return pydantic.create_model(function.__name__, __config__=config, **fields)
 
 
-@cache
+@lru_cache(CACHED_TOOLS)
 def _function_schema(function: Callable[..., Any], is_method: bool) -> dict[str, Any]:
     import docstring_parser
 

@@ -74,6 +74,7 @@ def page(runs: list[dict[str, Any]]) -> str:
     from plotly.offline import get_plotlyjs
 
     data = {"runs": runs, "charts": [asdict(chart) for charts in SECTIONS.values() for chart in charts]}
+    data = json.loads(json.dumps(data), parse_constant=str)  # a browser's JSON has no Infinity, which a flag may be
     # With no "<" in it, the data cannot end its script element. The page then inserts all of it as text.
     parts = {"DATA": json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"), "PLOTLY": get_plotlyjs()}
     parts["SCRIPT"] = Path(__file__).with_name("report.js").read_text()

@@ -68,6 +68,9 @@ def test_files_as_people_save_them_give_the_same_tasks(name, content, tmp_path):
         ("a.jsonl", b'{"question": "?", "answer": 1}\n{"question": ', "a.jsonl, row 2: not valid JSON"),
         ("a.jsonl", b'{"question": "?", "answer": "some"}', "row 1: the answer must be a number"),
         ("a.jsonl", b'{"prompt": [1], "answer": 1}', 'row 1: the "prompt" column must hold'),
+        ("a.jsonl", b'{"prompt": [{"role": "user", "value": "?"}], "answer": 1}', '"role" and "content"'),
+        ("a.csv", b"prompt,answer\n\"[{'role': 'user', 'content': '?'}]\",1\n", "row 2: .*messages written as text"),
+        ("a.csv", b"prompt\nHello, world\nWrite, please\n", "row 2: 2 cells under 1 columns"),
         ("a.jsonl", b"[1]", "row 1: expected an object"),
         ("a.jsonl", b"\n", "has no rows"),
         ("a.csv", b"question,answer\nA,1\nB,1,200\n", "a.csv, row 3: 3 cells under 2 columns"),
@@ -96,6 +99,39 @@ def test_a_row_over_the_limit_is_refused(write, tmp_path, monkeypatch):
 def test_arrows_null_padding_reaches_no_env(tmp_path):
     rows = [{"prompt": ASK, "info": {"a": 1}}, {"prompt": [ASK[0] | {"name": "x"}], "info": {"b": "2"}}]
     assert list(Rows(str(write_parquet(tmp_path / "a.parquet", rows)))) == rows
+
+
+@pytest.mark.parametrize("cells", [("1", "20"), ("cat", "tac"), ("  a = 1\n  b = 2", "3")])
+def test_rows_that_leave_off_their_last_cell_keep_their_header(cells, tmp_path):
+    (tmp_path / "a.csv").write_text("given,wanted,notes\n" + '"{}",{}\n'.format(*cells) * 3)
+    assert list(Rows(str(tmp_path / "a.csv"))) == [{"given": cells[0], "wanted": cells[1], "notes": ""}] * 3
+
+
+def test_a_file_name_is_no_pattern(tmp_path):
+    file = write_parquet(tmp_path / "v1.parquet", ROWS).rename(tmp_path / "v[1].parquet")
+    assert list(Rows(str(file))) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "has_data", "expected"),
+    [
+        ("NoClassMethod", False, "put @classmethod"),
+        ("Columns", False, "list of dicts, not a dict"),
+        ("Columns", True, "a.jsonl, row 1: no column 'secret'"),
+        ("score", True, 'a.jsonl, row 1: no "answer" column.*label'),
+    ],
+)
+def test_common_slips_in_an_env_are_named(name, has_data, expected, tmp_path):
+    (tmp_path / "slips.py").write_text(
+        "from envs import Env\n"
+        "class NoClassMethod(Env):\n    def tasks(self, split): return [{}]\n"
+        "class Columns(Env):\n    tasks = classmethod(lambda cls, split: {'a': [1]})\n"
+        "    check = classmethod(lambda cls, task: task['secret'])\n"
+        "def score(solution_str, ground_truth): return solution_str == ground_truth\n"
+    )
+    file = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "?", "label": "1"}])
+    with pytest.raises(UserError, match=expected):
+        load_tasks(["train"], f"{tmp_path}/slips.py:{name}", {}, str(file) if has_data else None, None)
 
 
 def test_an_edited_file_is_read_again(tmp_path):

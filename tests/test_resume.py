@@ -172,6 +172,27 @@ def test_a_signal_saves_the_last_finished_step(name, finished, tiny_model, tmp_p
     assert_same_weights(tmp_path / "model", finished / "model")
 
 
+@pytest.mark.parametrize(("down_in", "saved"), [("train", 2), ("eval", 3)])
+def test_an_env_that_goes_down_costs_no_finished_step(down_in, saved, finished, tiny_model, tmp_path, monkeypatch):
+    options = ["--steps", 3, "--eval-every", 3]
+    monkeypatch.setenv("TOY_METRICS", str(tmp_path / "metrics.jsonl"))
+    monkeypatch.setenv("TOY_DOWN_IN", down_in)
+    with pytest.raises(UserError, match="episodes failed"):
+        train(tiny_model(), tmp_path, *options, env="GoesDown")
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == [f"step-{saved:06d}"]
+    monkeypatch.delenv("TOY_DOWN_IN")
+    rows = train(tiny_model(), tmp_path, *options, env="GoesDown")
+    assert [row["step"] for row in rows] == [0, 1, 2, 3] and "eval/reward" in rows[3]
+    assert_same_weights(tmp_path / "model", finished / "model")
+
+
+def test_extending_a_run_keeps_the_users_copies_and_takes_another_spelling_of_a_path(run, tiny_model):
+    copies = [shutil.copytree(run / "model", run / name) for name in ("model.old", "model.partial")]
+    before = list(map(contents, copies))
+    assert len(train(f"{tiny_model()}/", run, "--steps", 4)) == 4
+    assert list(map(contents, copies)) == before
+
+
 def wait_for(condition, process):
     while not condition():
         assert process.poll() is None, process.communicate()[0]

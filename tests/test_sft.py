@@ -6,7 +6,11 @@ import torch
 from runs import metrics, train, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import rollout
 import train_sft
+from chat_template import ChatTemplate
+from conversations import load_conversations
+from envs.tasks import load_tasks
 from user_error import UserError
 
 
@@ -56,10 +60,41 @@ def test_logged_episodes_are_chosen_by_reward(tiny_model, tmp_path, capsys):
         sft(tiny_model(), tmp_path / "none", tmp_path / "rl" / "episodes", "--min-reward", 99)
 
 
+def load(model, data, *extra):
+    args = train_sft.parse([*map(str, ["--model", model, "--data", data, *extra])])
+    return load_conversations(args, ChatTemplate.from_flags(args, model), 1024)
+
+
+def test_it_holds_out_the_rows_that_rl_does(tiny_model, tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"question": f"Q{n}", "answer": n} for n in range(50)])
+    tasks = load_tasks(["train", "eval"], "gsm8k", {}, str(data), None)
+    assert load(tiny_model(), data)[1].indices.tolist() == tasks["eval"].indices.tolist()
+
+
+def test_a_prompts_worked_example_is_not_trained_and_tools_may_be_json_text(tiny_model, tmp_path):
+    tools = '[{"name": "stock", "parameters": {"type": "object", "properties": {}}}]'
+    row = {"prompt": chat("Hi", "an example", "Again"), "completion": chat("", "hello")[1], "tools": tools}
+    data, _ = load(tiny_model(), write_jsonl(tmp_path / "a.jsonl", [row]), "--eval-every", 0)
+    (turn,), decode = data.sample(1)[0].turns, data.template.tokenizer.decode
+    assert decode(turn.sampled_ids) == "hello<|im_end|>" and '"stock"' in decode(turn.prompt_ids)
+
+
+def test_the_episodes_of_an_evaluation_can_be_learned_from(tiny_model, tmp_path):
+    options = "--engine transformers --max-turn-tokens 2 --eval-samples 2".split()
+    runs.call(rollout.main, ["--model", tiny_model(), "--env", f"{runs.TOYS}:Tied", "--out", tmp_path, *options])
+    assert [len(part) for part in load(tiny_model(), tmp_path)] == [8, 2]
+
+
 @pytest.mark.parametrize(
     ("row", "extra", "expected"),
     [
         ({"text": "a"}, [], 'a.jsonl, row 1: needs a list of "messages"'),
+        (
+            {"messages": [{"role": "user", "text": "Hi"}]},
+            [],
+            'row 1: a message must be a dict with "role" and "content"',
+        ),
+        ({"messages": chat("Hi", "a"), "tools": "search"}, [], 'row 1: "tools" must be a list'),
         ({"messages": chat("Hi")}, [], "row 1: it has no assistant message"),
         ({"messages": chat("Hi", "a")}, ["--min-reward", 1], 'needs a number in a "reward" column'),
         ({"messages": chat("Hi", "a")}, ["--max-context-tokens", 4], "over 4 tokens"),

@@ -65,6 +65,17 @@ class Raises(Noise):
         return super().step(reply)
 
 
+class GoesDown(Noise):
+    """In one split, once step 2 has been logged."""
+
+    def reset(self, task):
+        if task["text"].split()[0] == os.environ.get("TOY_DOWN_IN") and os.path.exists(os.environ["TOY_METRICS"]):
+            with open(os.environ["TOY_METRICS"]) as file:
+                if '"step": 2' in file.read():
+                    raise ConnectionError("the sandbox is down")
+        return super().reset(task)
+
+
 class HangsOnce(Noise):
     hung = False
 
