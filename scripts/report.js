@@ -23,21 +23,27 @@ function showRuns() {
   const text = (flag) => (flag == null ? "–" : typeof flag === "object" ? JSON.stringify(flag) : String(flag));
   const values = (name) => runs.map((run) => text(run.flags[name]));
   const differing = names.filter((name) => new Set(values(name)).size > 1);
-  const shown = [...new Set(["model", "env", ...differing])];
+  const shared = ["model", "env"].filter((name) => !differing.includes(name));
   const dashed = (name) => `--${name.replaceAll("_", "-")}`;
   const change = (run, metric) => {
     const rows = logged(run, metric);
     return rows.length ? `${short(rows[0][metric])} → ${short(rows.at(-1)[metric])}` : "–";
   };
+  // The first run shows each flag that differs anywhere, and the others show where they part from it.
+  const chips = (index) =>
+    differing
+      .filter((name) => !index || values(name)[index] !== values(name)[0])
+      .map((name) => make("code", { className: "chip" }, `${dashed(name)} ${values(name)[index]}`));
+  byId("subject").append(shared.map((name) => runs[0].flags[name]).filter(Boolean).join(" · "));
   byId("runs").append(
-    tableRow("th", ["run", "steps", "reward", "evaluation", ...shown.map(dashed)]),
+    tableRow("th", ["run", "steps", "reward", "evaluation", differing.length ? "flags that differ from the first run's" : ""]),
     ...runs.map((run, index) =>
       tableRow("td", [
         [make("span", { className: "dot", style: `background: ${colour(index)}` }), run.name],
         run.rows.at(-1)?.step ?? 0,
         change(run, "reward/mean"),
         change(run, "eval/reward"),
-        ...shown.map((name) => values(name)[index]),
+        chips(index),
       ]),
     ),
   );

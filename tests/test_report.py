@@ -20,7 +20,7 @@ READER = """
 const all = (selector) => [...document.querySelectorAll(selector)];
 const texts = (selector) => all(selector).map((element) => element.textContent);
 const choose = (id, value, event) => { byId(id).value = value; byId(id).dispatchEvent(new Event(event)); };
-const seen = { header: texts("#runs th"), titles: texts("#charts h3"), curves: all(".plot")[0].data.map((t) => t.y) };
+const seen = { flags: texts("#runs .chip"), titles: texts("#charts h3"), curves: all(".plot")[0].data.map((t) => t.y) };
 seen.lines = all(".plot")[0].querySelectorAll(".js-line").length;
 choose("run", 1, "change");
 choose("step", "step-000002", "change");
@@ -42,7 +42,7 @@ def two_runs(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     data = ["--data", write_jsonl(folder / "rows.jsonl", [{"text": HOSTILE}])]
     train(tiny_model(), folder / "<img src=x>", *data, "--eval-every", 2, "--eval-tasks", 1, "--eval-data", data[1])
-    train(tiny_model(), folder / "live", *data, "--retokenize")
+    train(tiny_model(), folder / "live", *data, "--retokenize", "--max-logprob-gap", "inf")
     shutil.rmtree(folder / "live" / "model")
     with (folder / "live" / "metrics.jsonl").open("a") as file:
         file.write('{"step": 3, "reward/me')
@@ -63,7 +63,7 @@ def test_a_reader_sees_curves_and_episodes_and_text_stays_text(two_runs, tmp_pat
     dom = subprocess.run(command, capture_output=True, text=True, timeout=180, check=True).stdout
     seen = json.loads(html.unescape(re.findall("<body><pre>(.*)</pre>", dom)[0]))
 
-    assert "--retokenize" in seen["header"] and "--seed" not in seen["header"]
+    assert {"--retokenize false", "--retokenize true"} <= set(seen["flags"]) and "--seed 0" not in seen["flags"]
     assert {"Reward", "Evaluation reward", "Entropy", "Stop reasons", "Seconds per phase"} <= set(seen["titles"])
     assert seen["lines"] == 2 and seen["curves"][0] == [row["reward/mean"] for row in runs.metrics(two_runs[0])[1:]]
     assert (seen["inGroup"], seen["inRange"], seen["injected"]) == (4, 1, 0)
