@@ -123,14 +123,15 @@ class ShardedModel:
         """Switch to tree attention if it gives what a plain forward pass does. If not, return what is in the way."""
         config = self.model.config.get_text_config()
         own_attention = "eager" if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
-        paths = build_paths([(4 * i, Turn([5, 6, 7, 8], [9 + i, 12, 13, 14])) for i in range(3)])
+        ids = [config.vocab_size // 100 + i for i in range(10)]  # common tokens: rare ones blow up bf16's rounding
+        paths = build_paths([(4 * i, Turn(ids[:4], [ids[4 + i], *ids[7:]])) for i in range(3)])
         tree, last_row = pack(paths, True, self.ranks.device), pack(paths[-1:], False, self.ranks.device)
         self.model.set_attn_implementation(own_attention)
         expected, _ = self.root(last_row)
 
         # The middle branch is fed NaN, so that a leak into the last one shows even through bf16's noise.
         def poison(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-            return output.masked_fill((tree.input_ids == 10).unsqueeze(-1), math.nan)
+            return output.masked_fill((tree.input_ids == ids[5]).unsqueeze(-1), math.nan)
 
         try:
             # A chunked layer would pass any probe that is shorter than its chunk.

@@ -117,9 +117,14 @@ def _attend_block(
     mask = hidden.triu(keys - queries + 1)  # causal, and aligned to the lower right
     if window:
         mask += hidden.tril(keys - queries - window)
-    stacked = query.transpose(0, 1).reshape(key_heads, -1, size)  # the heads that share a key head
-    scores = torch.baddbmm(mask.repeat(heads // key_heads, 1), stacked, key.permute(1, 2, 0), alpha=scaling)
-    return (scores.softmax(-1) @ value.transpose(0, 1)).view(heads, queries, -1).transpose(0, 1)
+    mask = mask.repeat(heads // key_heads, 1)
+    query, key = query.transpose(0, 1).reshape(key_heads, -1, size), key.permute(1, 2, 0)  # stacks a key head's heads
+    if query.dtype == torch.bfloat16:
+        # Scores can be in the hundreds, too coarse in bf16. With each row's maximum taken off inside the product,
+        # which sums in fp32, those that matter are rounded near zero.
+        mask = mask - torch.baddbmm(mask, query.detach(), key.detach(), alpha=scaling).amax(-1, keepdim=True)
+    weights = torch.baddbmm(mask, query, key, alpha=scaling).softmax(-1)
+    return (weights @ value.transpose(0, 1)).view(heads, queries, -1).transpose(0, 1)
 
 
 AttentionInterface.register(NAME, tree_attention)

@@ -80,6 +80,17 @@ def test_long_paths_are_attended_in_blocks_with_the_same_result(architecture, ti
     assert policy.tree_obstacle is None
 
 
+@pytest.mark.parametrize("nodes", [5, 200])
+def test_large_attention_scores_keep_their_precision_in_bf16(nodes):
+    inputs = torch.randn(3, nodes, 2, 64, generator=torch.Generator().manual_seed(0))
+    inputs[:2, :, :, 0] += 100  # as a large bias on queries and keys does
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *inputs.bfloat16().float().transpose(1, 2), is_causal=True
+    )
+    found = tree_attention._attend(*inputs.bfloat16(), None, None)
+    assert (found - expected.transpose(0, 1)).abs().mean() < 0.01
+
+
 def test_a_recurrent_layer_that_the_config_does_not_declare_is_found_in_bf16(tiny_model, ranks, monkeypatch):
     from transformers.models.llama.modeling_llama import LlamaMLP
 
