@@ -2,8 +2,10 @@
 
 import ctypes
 import platform
+import re
 import resource
 import sys
+from pathlib import Path
 
 import torch
 
@@ -29,8 +31,14 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
+def host_peak_gib() -> float:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
+    # Linux's ru_maxrss starts from that of the parent process.
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
+
+
 def peak_memory() -> dict[str, float]:
     """This process's, since it started."""
-    host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     gpu = {"memory/gpu_gib": torch.cuda.max_memory_allocated() / 2**30} if torch.cuda.is_available() else {}
-    return {"memory/host_gib": host_bytes / 2**30, **gpu}
+    return {"memory/host_gib": host_peak_gib(), **gpu}

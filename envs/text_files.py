@@ -7,13 +7,14 @@ import codecs
 import csv
 import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from envs.columns import PROMPT_COLUMNS
+from envs.columns import ANSWER_COLUMNS, PROMPT_COLUMNS
 from user_error import UserError
 
 MAX_ROW_CHARS = 32_000_000
@@ -108,6 +109,16 @@ def _is_header(row: list[str], above: list[list[str]], below: list[list[str]]) -
     return any(map(_filled, below)) and not (has_title and any(len(cell.split()) > 3 for cell in row))
 
 
+def _refuse_ambiguous_answers(row: dict[str, str], where: str) -> None:
+    """Spreadsheets write semicolons in the countries where 1.200 is twelve hundred."""
+    for answer in (row[name] for name in ANSWER_COLUMNS if name in row):
+        if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", answer):
+            raise UserError(
+                f"{where}: in a file with semicolons, the point in {answer} may separate thousands. "
+                f"Write {answer.replace('.', '')} if it does, and {answer}0 if not."
+            )
+
+
 def _table_rows(path: Path) -> NumberedRows:
     csv.field_size_limit(MAX_ROW_CHARS)
     delimiter, skipped = _layout(path)
@@ -129,7 +140,10 @@ def _table_rows(path: Path) -> NumberedRows:
                     )
                 else:
                     pairs = itertools.zip_longest(header, cells, fillvalue="")
-                    yield number, {name: cell for name, cell in pairs if name}
+                    row = {name: cell for name, cell in pairs if name}
+                    if delimiter == ";":
+                        _refuse_ambiguous_answers(row, f"{path}, row {number}")
+                    yield number, row
             number = reader.line_num + 1
     except csv.Error as error:
         raise UserError(f'{path}, row {number}: {error}. Quote the whole cell, and double each " inside it.') from None

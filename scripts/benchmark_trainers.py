@@ -5,7 +5,6 @@ The process first gets its settings, and answers with the measurements of each s
 
 import json
 import random
-import re
 import sys
 import time
 import zlib
@@ -86,14 +85,16 @@ def take_peak_gib() -> float:
     """The most that was in use since the last call: on the GPU, or else resident on the host."""
     import torch
 
+    from hardware import host_peak_gib
+
     if torch.cuda.is_available():
         torch.cuda.synchronize()
         peak = torch.cuda.max_memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         return peak / 2**30
-    (kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    gib = host_peak_gib()
     Path("/proc/self/clear_refs").write_text("5")
-    return int(kib) / 2**20
+    return gib
 
 
 def ours(meter: Meter, args: Any, workload: Workload, data: str, out: str) -> None:

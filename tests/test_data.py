@@ -71,6 +71,7 @@ def test_files_as_people_save_them_give_the_same_tasks(name, content, tmp_path):
         ("a.jsonl", b'{"prompt": [{"role": "user", "value": "?"}], "answer": 1}', '"role" and "content"'),
         ("a.csv", b"prompt,answer\n\"[{'role': 'user', 'content': '?'}]\",1\n", "row 2: .*messages written as text"),
         ("a.csv", b"prompt\nHello, world\nWrite, please\n", "row 2: 2 cells under 1 columns"),
+        ("a.csv", b"question;answer\nA;0.125\nB;1.200\n", "row 3: .*1.200 may separate thousands"),
         ("a.jsonl", b"[1]", "row 1: expected an object"),
         ("a.jsonl", b"\n", "has no rows"),
         ("a.csv", b"question,answer\nA,1\nB,1,200\n", "a.csv, row 3: 3 cells under 2 columns"),

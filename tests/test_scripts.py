@@ -112,7 +112,7 @@ def test_the_cpu_wheel_is_picked_by_machine():
     assert pick({"assets": [{"name": name, "browser_download_url": name} for name in names]}, "x86_64") == names[3]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_slurm_script_saves_and_then_requeues_at_the_time_limit(clone, tiny_model):
     """Real torchrun and trainer. Two lines of shell stand in for Slurm."""
     program(clone / "bin" / "srun", 'while [[ $1 == --* ]]; do shift; done\nexec "$@"')

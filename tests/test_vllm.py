@@ -2,7 +2,9 @@
 
 import json
 import random
+from itertools import islice
 
+import psutil
 import pytest
 import runs
 from runs import episodes, finish, flags, metrics, sampled, start
@@ -105,10 +107,13 @@ def test_lora_on_experts_syncs_without_a_barrier(tiny_model, tmp_path):
 
 @pytest.mark.long
 def test_memory_is_flat_over_200_steps(tiny_model, tmp_path):
-    finish(start(flags(tiny_model(), tmp_path, *ON_VLLM, "--steps", 200, "--lr", 1e-5)))
-    peaks = [row["memory/host_gib"] for row in metrics(tmp_path)]
-    print(f"peak GiB after steps 50 and 200: {peaks[49]:.4f}, {peaks[199]:.4f}")
-    assert peaks[199] - peaks[49] < 0.02
+    process = start(flags(tiny_model(), tmp_path, *ON_VLLM, "--steps", 205, "--lr", 1e-5))
+    steps = (line for line in process.stdout if line.startswith("step"))
+    resident = [psutil.Process(process.pid).memory_info().rss / 2**30 for _ in islice(steps, 200)]
+    finish(process)
+    print(f"resident GiB after steps 50 and 200: {resident[49]:.4f}, {resident[199]:.4f}")
+    assert resident[199] - resident[49] < 0.02
+    assert metrics(tmp_path)[-1]["memory/host_gib"] == pytest.approx(resident[199], rel=0.5)
 
 
 @pytest.mark.long
