@@ -107,7 +107,8 @@ def test_lora_on_experts_syncs_without_a_barrier(tiny_model, tmp_path):
 
 @pytest.mark.long
 def test_memory_is_flat_over_200_steps(tiny_model, tmp_path):
-    process = start(flags(tiny_model(), tmp_path, *ON_VLLM, "--steps", 205, "--lr", 1e-5))
+    small_cache = ["--cpu-kv-cache-gib", 0.005]  # its pages become resident as they are first used
+    process = start(flags(tiny_model(), tmp_path, *ON_VLLM, "--steps", 205, "--lr", 1e-5, *small_cache))
     steps = (line for line in process.stdout if line.startswith("step"))
     resident = [psutil.Process(process.pid).memory_info().rss / 2**30 for _ in islice(steps, 200)]
     finish(process)
