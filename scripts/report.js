@@ -36,7 +36,7 @@ function showRuns() {
       .map((name) => make("code", { className: "chip" }, `${dashed(name)} ${values(name)[index]}`));
   byId("subject").append(shared.map((name) => runs[0].flags[name]).filter(Boolean).join(" · "));
   byId("runs").append(
-    tableRow("th", ["run", "steps", "reward", "evaluation", differing.length ? "flags that differ from the first run's" : ""]),
+    tableRow("th", ["run", "steps", "reward", "evaluation", differing.length ? "flags that differ" : ""]),
     ...runs.map((run, index) =>
       tableRow("td", [
         [make("span", { className: "dot", style: `background: ${colour(index)}` }), run.name],
