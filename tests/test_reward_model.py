@@ -96,7 +96,7 @@ def test_a_pool_that_does_not_answer_times_out_at_start_up(scorer):
         Pool(str(scorer), 1.0, [url], 0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_real_vllm_pool_scores_as_the_colocated_model_does_until_it_goes_down(tiny_model, tmp_path):
     pytest.importorskip("vllm")
     expected = scored(Colocated(RERANKER, 1.0, torch.float32, torch.device("cpu")), conversations())
