@@ -107,9 +107,10 @@ class Collector:
             self.engine.follow()
         if ranks.agreed_signal():
             raise Interrupted
-        if failure := next(filter(None, ranks.gather(failure)), None):
+        parts, failures = zip(*ranks.gather((own, failure)), strict=True)
+        if failure := next(filter(None, failures), None):
             raise RolloutFailed(failure)
-        episodes = sorted((episode for part in ranks.gather(own) for episode in part), key=lambda e: e.group)
+        episodes = sorted((episode for part in parts for episode in part), key=lambda e: e.group)
         self._report_failures(episodes)
         return episodes
 

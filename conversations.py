@@ -92,8 +92,9 @@ class Conversations:
             rows, index = self.parts[part], int(self.indices[position] - self.starts[part])
             row = rows[index]
             try:
-                trained = 1 if self.last_only else len(_assistant_places(row))
-                turns = self.template.to_turns(messages_of(row), tools_of(row), trained)
+                messages = messages_of(row)
+                trained = 1 if self.last_only else len(_assistant_places(row, messages))
+                turns = self.template.to_turns(messages, tools_of(row), trained)
             except UserError as error:
                 raise UserError(f"{rows.where(index)}: {error}") from None
             if all(len(turn.prompt_ids) + len(turn.sampled_ids) <= self.limit for turn in turns):
@@ -115,9 +116,9 @@ def _episode_files(folder: Path) -> list[str]:
     return sorted(map(str, list(folder.glob("step-*.jsonl")) or folder.glob("eval-*.jsonl")))
 
 
-def _assistant_places(row: Row) -> list[int]:
+def _assistant_places(row: Row, messages: list[Message]) -> list[int]:
     """Not the worked examples of a prompt: in a logged episode, only the messages that were sampled."""
-    messages, first = messages_of(row), 1 if row.get("messages") is not None else len(prompt_of(row))
+    first = 1 if row.get("messages") is not None else len(prompt_of(row))
     places = [i for i, message in enumerate(messages) if i >= first and message["role"] == "assistant"]
     if not places:
         raise ValueError("it has no assistant message to learn from")
@@ -126,7 +127,8 @@ def _assistant_places(row: Row) -> list[int]:
 
 def _task_hash(row: Row) -> int:
     """It keeps one task on one side of the split, and holds out the same rows as RL does on the same file."""
-    messages, places = messages_of(row), _assistant_places(row)
+    messages = messages_of(row)
+    places = _assistant_places(row, messages)
     asked = next((i for i in places if any(message["role"] == "user" for message in messages[:i])), len(messages))
     return content_hash(find(row, PROMPT_COLUMNS) or messages[:asked])
 

@@ -137,7 +137,7 @@ def hold_out(hashes: np.ndarray, source: str) -> tuple[np.ndarray, np.ndarray]:
 
 def _own_tasks(env: str, split: str, env_kwargs: dict[str, Any]) -> Sequence[Row]:
     tasks = load(env).tasks
-    if "self" in inspect.signature(tasks).parameters or "cls" in inspect.signature(tasks).parameters:
+    if inspect.signature(tasks).parameters.keys() & {"self", "cls"}:
         raise UserError(f"env {env}: put @classmethod above tasks().")
     own: Any = tasks(split, **_accepted(tasks, env_kwargs))
     if hasattr(own, "keys"):  # a dict or a DataFrame, where an index would pick a column

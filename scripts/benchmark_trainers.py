@@ -63,17 +63,18 @@ class Meter:
         self.measured: Measured = defaultdict(float)
 
     def time(self, owner: Any, method: str, name: str, ends_phase: bool = False) -> None:
+        from run_log import timed
+
         original = getattr(owner, method)
 
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            start = time.perf_counter()
-            result = original(*args, **kwargs)
-            self.measured[f"time/{name}"] += time.perf_counter() - start
+        def metered(*args: Any, **kwargs: Any) -> Any:
+            with timed(self.measured, name):
+                result = original(*args, **kwargs)
             if ends_phase:
                 self.measured[f"memory/{name}"] = take_peak_gib()
             return result
 
-        setattr(owner, method, timed)
+        setattr(owner, method, metered)
 
     def end_step(self, measured: Measured) -> None:
         self.driver.send({**self.measured, **measured, "memory/update": take_peak_gib()})
