@@ -19,12 +19,14 @@ from episode import Turn
 from verbatim.model_files import end_token_ids, fetch, load_tokenizer, quiet_libraries
 from verbatim.run import shared_flags
 from verbatim.templates import renderer
+from verbatim.templates.appending import text_after_reply
 from verbatim.templates.inspector import report
 from verbatim.templates.message_forms import as_text_message
-from verbatim.templates.probe import ASSISTANT, THINK, USER, after, observation
+from verbatim.templates.probe import ASSISTANT, THINK, USER, observation
 from verbatim.templates.renderer import Renderer
-from verbatim.templates.reply_parser import TOOL_FORMATS, Tools, split_reasoning
+from verbatim.templates.reply_parser import Tools
 from verbatim.templates.reply_text import PREFILL_KEY, prefill_text
+from verbatim.templates.served import served_template
 from verbatim.templates.targets import turns_at
 from verbatim.user_error import run_script
 
@@ -63,17 +65,25 @@ class ChatTemplate(Renderer):
         return self.codec.encode(self.render(messages, tools))
 
     def appended(
-        self, turn: Turn, history: list[Message], opening: int, observed: list[Message], tools: Tools | None = None
+        self,
+        turn: Turn,
+        history: list[Message],
+        opening: int,
+        observed: list[Message],
+        tools: Tools | None = None,
+        reply: Message | None = None,
     ) -> list[int]:
         """The turn's ids, then what the template puts between a reply and the next generation prompt.
 
         `history` is what came before the reply, and `opening` is how much of it the env started with. Rendering
-        only those keeps the cost of a turn from growing with the episode.
+        only those keeps the cost of a turn from growing with the episode. `reply` is the message that `parse` gave.
         """
         context = history if self.probe.counts_turns else history[:opening]
-        stand_in = {"role": "assistant", "content": SENTINEL}
-        text = self.render([*context, stand_in, *observed], tools)
-        added = self.codec.encode(after(text, SENTINEL), continues=True)
+        if reply is None and tools:
+            number = sum(message["role"] == "assistant" for message in history[opening:])
+            _, reply = self.parse(turn, tools, number=number)
+        calls = reply.get("tool_calls", []) if reply else []
+        added = self.codec.encode(text_after_reply(self, context, calls, observed, tools), continues=True)
         already_written = self._count_already_written(added, turn.sampled_ids[-1])
         return turn.prompt_ids + (turn.sampled_ids + added[already_written:])  # This copies the prompt once.
 
@@ -101,21 +111,23 @@ class ChatTemplate(Renderer):
         if prefilled:
             text = self._lost_space(turn, text) + text
         whole = self._unframed((prefilled or self._reasoning_prefill(turn.prompt_ids)) + text)
-        reasoning, after_reasoning = split_reasoning(whole, *self.probe.reasoning_markers)
-        content, calls = self._split_calls(after_reasoning, tools)
+        reasoning, after_reasoning = self._split_reasoning(whole, tools)
+        stop_text = self._stop_text(turn)
+        content, calls = self._split_calls(after_reasoning, tools, stop_text)
         for index, call in enumerate(calls):
-            call.id = f"c{number % 10**4:04d}{index % 10**4:04d}"  # Mistral wants nine letters and digits.
+            call.id = self.probe.call_form.new_id(call.name, number, index)
         reply = Reply(text, content.strip(), reasoning, calls)
 
         # Whatever the template has no field for stays in the content, as it was sampled.
         message: Message = {"role": "assistant", "content": whole}
         has_reasoning = after_reasoning != whole
         if has_reasoning and self.probe.reasoning_field:
-            message["content"] = after_reasoning.lstrip()
+            message["content"] = self.probe.reasoning.without_channels(after_reasoning).lstrip()
             message[self.probe.reasoning_field] = reasoning
         if calls and self._can_render(calls):
-            without_calls, _ = self._split_calls(message["content"], tools)
-            message["content"] = without_calls.strip()
+            if has_reasoning and not self.probe.reasoning_field:
+                content, _ = self._split_calls(whole, tools, stop_text)
+            message["content"] = content.strip()
             message["tool_calls"] = [_as_message_call(call) for call in calls]
         if prefilled:
             message[PREFILL_KEY] = prefilled
@@ -129,6 +141,10 @@ class ChatTemplate(Renderer):
             places = places[-last:]
         return turns_at(self, messages, places, tools)
 
+    def served(self) -> str | dict[str, str]:
+        """The Jinja that gives these prompts through transformers' own `apply_chat_template`. An export saves it."""
+        return served_template(self)
+
     def history_change(self) -> str | None:
         """How a prompt rendered afresh differs from one that was appended to, if it does."""
         if self._lacks_template:
@@ -136,8 +152,10 @@ class ChatTemplate(Renderer):
         opener, closer = self.probe.reasoning_markers
         sampled_ids = self.codec.encode(f"{opener}{THINK}{closer}{ASSISTANT['content']}")
         _, message = self.parse(Turn([], sampled_ids))
-        if THINK not in self.render([USER, message, observation("user")]):
+        if THINK not in self.render([USER, message, observation("user")], self.probe.fewest_tools):
             return "drops the reasoning of earlier turns"
+        if self.probe.moves_opening:
+            return "moves the system text or the tools to the last user message"
         first_prompt = self.probe.first
         if not self.probe.second.startswith(first_prompt):
             kept = os.path.commonprefix([first_prompt, self.probe.second])
@@ -196,15 +214,35 @@ class ChatTemplate(Renderer):
                 text = text.removesuffix(before_end)
         return text
 
-    def _split_calls(self, text: str, tools: Tools | None) -> tuple[str, list[ToolCall]]:
-        if not tools:
-            return text, []
-        parser = TOOL_FORMATS[self.checked_tool_format()]
-        return parser(text, tools)
+    def _stop_text(self, turn: Turn) -> str:
+        ends_on_stop = turn.sampled_ids and turn.sampled_ids[-1] in self.stop_ids
+        return self.codec.decode(turn.sampled_ids[-1:]) if ends_on_stop else ""
+
+    def _split_reasoning(self, text: str, tools: Tools | None) -> tuple[str, str]:
+        """The reasoning, and the rest of the reply."""
+        reasoning, rest = self.probe.reasoning.split(text)
+        if self.probe.reasoning.holds_calls and not rest:
+            thoughts, calls = self._split_calls(reasoning, tools)
+            if calls:
+                thoughts = os.path.commonprefix([thoughts, reasoning])
+                return thoughts.strip(), reasoning.removeprefix(thoughts)
+        return reasoning, rest
+
+    def _split_calls(self, text: str, tools: Tools | None, stop_text: str = "") -> tuple[str, list[ToolCall]]:
+        """The content and the calls. `stop_text` is the token that ended the reply, which may also close a call."""
+        content = text
+        calls: list[ToolCall] = []
+        if tools:
+            content, calls = self.call_parser()(text, tools)
+        if tools and stop_text and calls and calls[-1].error:
+            closed_content, closed_calls = self.call_parser()(text + stop_text, tools)
+            if not closed_calls[-1].error:
+                content, calls = closed_content.removesuffix(stop_text), closed_calls
+        return self.probe.reasoning.without_channels(content), calls
 
     def _can_render(self, calls: list[ToolCall]) -> bool:
         """Whether the template, given these as a message's "tool_calls", would write them as the model did."""
-        if self.tool_format == "plain" or self.tool_format != self.own_tool_format:
+        if self.tool_format == "plain" or self.tool_format != self.own_tool_format or not self.probe.takes_calls:
             return False
         if any(call.error for call in calls):
             return False

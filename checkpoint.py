@@ -16,11 +16,12 @@ from chat_template import ChatTemplate
 from envs.start_folder import in_start_folder
 from verbatim.atomic import make_empty_folder, replace_folder
 from verbatim.console import say
-from verbatim.model_files import quiet_libraries
+from verbatim.model_files import load_tokenizer, quiet_libraries
 from verbatim.model_revision import ModelSource, check_same_weights
 from verbatim.run import shared_flags
 from verbatim.run.folder import TEMPLATE_FILE, commit_to_resume, has_saved, note_checkpoint, read_config, saved_revision
 from verbatim.step_files import files_by_step
+from verbatim.templates.served import serve_command
 from verbatim.training.export import adapter_folder, export
 from verbatim.user_error import UserError, first_line, run_script
 
@@ -143,6 +144,7 @@ class Checkpoints:
             return 128 + signal
         export(self.folder.parent / "model", models["policy"], template, base_model)
         say(f"finished: the model is in {run / 'model'}")
+        say(f"to serve it: {serve_command(template, run / 'model')}")
         return 0
 
     def _shown(self, step: int) -> Path:
@@ -247,7 +249,6 @@ def main(argv: list[str] | None = None) -> None:
     run = source.parent.parent
     flags = argparse.Namespace(**read_config(run)["flags"])
     flags.model = args.model or flags.model
-    flags.chat_template = str(run / TEMPLATE_FILE)
 
     ranks = Ranks()
     checkpoints = Checkpoints(run, ranks)
@@ -258,12 +259,17 @@ def main(argv: list[str] | None = None) -> None:
         _check_unused(adapter_folder(folder))
 
     model_folder = _base_model(run, flags.model, ranks)
+    # The run's folder holds one template, and a model that has a second one for tools needs both.
+    has_named_templates = isinstance(load_tokenizer(model_folder).chat_template, dict)
+    if flags.chat_template or not has_named_templates:
+        flags.chat_template = str(run / TEMPLATE_FILE)
     template = ChatTemplate.from_flags(flags, model_folder)
     config = ModelConfig(model_folder, torch.float32)
     policy = Policy(config, ranks, lora_rank=flags.lora_rank, lora_alpha=flags.lora_alpha)
     checkpoints.load(step, {"policy": policy})
     export(folder, policy, template, flags.model)
     say(f"wrote {args.folder}")
+    say(f"to serve it: {serve_command(template, args.folder)}")
 
 
 def cli() -> None:

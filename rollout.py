@@ -126,7 +126,7 @@ def play(job: Job, episode: Episode, worker: EnvWorker, template: ChatTemplate, 
         elif config.single_message:
             prompt = template.continued(turn, observed)
         else:
-            prompt = template.appended(turn, messages[:-1], opening, observed, tools)
+            prompt = template.appended(turn, messages[:-1], opening, observed, tools, message)
         messages += observed
     episode.stop_reason = "context"
 

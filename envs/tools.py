@@ -116,6 +116,13 @@ class ToolEnv(Env):
         """
         raise NotImplementedError(f"{type(self).__name__} needs a score(reply) method")
 
+    def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
+        """The result of a call to a tool that `tools` gives as a schema, such as an MCP server's. May be async.
+
+        The arguments are as the model wrote them. An exception becomes an error result.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a call_tool(name, arguments) method")
+
     async def step(self, reply: Reply) -> Step:
         results = await asyncio.gather(*map(self._answer, reply.tool_calls))
         self._calls += len(results)
@@ -144,7 +151,30 @@ class ToolEnv(Env):
         tools = {tool.__name__: tool for tool in self.tools if callable(tool)}
         if call.error:
             raise ValueError(call.error)
+        schemas = _schema_names(self)
+        if call.name in schemas:
+            return await call_from_async(self.call_tool, call.name, call.arguments)
         if call.name not in tools:
-            raise ValueError(f'no tool "{call.name}". The tools are: {", ".join(tools)}')
+            raise ValueError(f'no tool "{call.name}". The tools are: {", ".join([*tools, *schemas])}')
         tool = tools[call.name]
         return await call_from_async(tool, **_checked_arguments(tool, call.arguments))
+
+
+def _schema_names(env: ToolEnv) -> list[str]:
+    """The tools that have only a schema, and no function."""
+    functions = [tool.__name__ for tool in env.tools or () if callable(tool)]
+    names = [str(tool_schema(tool)["function"].get("name")) for tool in env.tools or () if not callable(tool)]
+    return [name for name in names if name not in functions]
+
+
+def _refuse_unserved_schemas(env: Env) -> None:
+    if not isinstance(env, ToolEnv):
+        return
+    for method in ("call_tool", "step", "_answer", "_run"):
+        if _unbound(getattr(env, method)) is not getattr(ToolEnv, method):
+            return  # The env answers calls in a way of its own.
+    for name in _schema_names(env):
+        raise UserError(
+            f'{type(env).__name__} shows the tool "{name}" as a schema, and nothing runs it. '
+            "Give the env a method call_tool(name, arguments), or list a function in its place."
+        )

@@ -1,9 +1,12 @@
 """The code on the docs' pages runs, and the pages keep up with the code."""
 
 import inspect
+import os
 import re
 import shlex
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import runs
@@ -95,3 +98,36 @@ def test_links_and_named_files_exist(page):
     links = [page.parent / link for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
     scripts = [ROOT / name for name in re.findall(r"(?:scripts|verbatim|tests)/[\w/]+\.(?:sh|py)", page.read_text())]
     assert [path for path in links + scripts if not path.exists()] == []
+
+
+MCP_SERVER = """
+from mcp.server import MCPServer
+
+server = MCPServer("shop")
+
+
+@server.tool()
+def stock(item: str) -> int:
+    "How many of an item the shop has."
+    return {"pears": 7}[item]
+
+
+server.run()
+"""
+
+
+@pytest.mark.slow
+def test_the_tools_of_an_mcp_server_are_shown_and_run(tmp_path, monkeypatch):
+    pytest.importorskip("mcp")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    (tmp_path / "server.py").write_text(MCP_SERVER)
+    (tmp_path / "served.py").write_text(blocks("tools.md", "python")[0])
+    calls = [
+        f'<tool_call>{{"name": "stock", "arguments": {{"item": "{item}"}}}}</tool_call>' for item in ("figs", "pears")
+    ]
+    env = envs.load(f"{tmp_path}/served.py:Served")()
+    episode = play(env, [*calls, "There are 7."], row={"question": "Pears?", "answer": "7"})
+    assert (episode.error, episode.reward, episode.metrics["tool_errors"]) == (None, 1, 1)
+    assert episode.messages[2]["content"].startswith("Error: RuntimeError") and episode.messages[4]["content"] == "7"
+    assert "How many of an item" in make_tokenizer().decode(episode.turns[0].prompt_ids)

@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 from scripted import Observes, play_all
-from test_shipped_templates import NAMES, encode, full_render, load
+from templates_at_hand import NAMES, encode, full_render, load
 from tiny import make_tokenizer
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast

@@ -1,7 +1,8 @@
 """Prompts that end inside the assistant's message, and prompts that are sent as they are."""
 
 import pytest
-from test_shipped_templates import NAMES, NOW, OPENING, TOOLS, encode, full_render, load
+from templates_at_hand import NAMES, NOW, encode, full_render, load
+from test_own_tool_calls import OPENING, TOOLS
 from tiny import make_tokenizer
 from tokenizers import processors
 

@@ -4,8 +4,9 @@ import json
 
 import pytest
 from runs import write_jsonl
-from test_shipped_templates import NAMES, OPENING, encode
-from test_shipped_templates import load as shipped
+from templates_at_hand import NAMES, encode
+from templates_at_hand import load as shipped
+from test_shipped_templates import OPENING
 from tiny import make_tokenizer
 
 import train_sft
@@ -158,11 +159,11 @@ def test_reasoning_is_trained_once_or_a_note_says_that_thinking_is_off(name, tur
     ],
 )
 def test_calls_are_trained_in_a_format_that_has_no_parser(row, turns):
-    calls = "{% for c in m.tool_calls or [] %}CALL {{ c.function.name }} {{ c.function.arguments|tojson }}{% endfor %}"
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }} {{ c.function.arguments|tojson }}{% endfor %}"
     template = custom("{{ m.content }}" + calls, head="{{ tools | tojson if tools }}")
     ((prompt, target),) = turns(row, template)
     assert template.tool_format is None
-    assert "How many." in prompt and target == "CALL stock {}<|im_end|>"
+    assert "How many." in prompt and target == "stock {}<|im_end|>"
 
 
 @pytest.mark.parametrize(

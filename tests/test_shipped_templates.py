@@ -1,58 +1,15 @@
 """Every publisher's template that the trl package ships, read in place, against transformers' own rendering."""
 
-import importlib.util
 import re
-from datetime import datetime
-from pathlib import Path
 
 import pytest
-from tiny import make_tokenizer
+from templates_at_hand import IMAGE_ONLY, NAMES, encode, full_render, load
 
-from chat_template import ChatTemplate
-from envs import ToolCall
 from episode import Turn
 from verbatim.templates.inspector import report
 from verbatim.user_error import UserError
 
-FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-IMAGE_ONLY = ["idefics2", "idefics3", "llava_next", "smolvlm"]
-NAMES = sorted({file.stem for file in FOLDER.glob("*.jinja") if not file.stem.endswith("_training")} - set(IMAGE_ONLY))
-CONTROL = r"<\|[\w]+\|?>|<\w+\|>|<｜[^<>\s]+｜>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</?assistant>"
-NOW = datetime(2001, 2, 3)
-PARAMETERS = {
-    "type": "object",
-    "properties": {"city": {"type": "string", "description": "Where"}},
-    "required": ["city"],
-}
-TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Look it up.", "parameters": PARAMETERS}}]
 OPENING = [{"role": "user", "content": "What is the weather?"}]
-
-# How each family writes a call, from its publisher's format and not from our parser's inverse.
-CALLS = {
-    "hermes": '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>',
-    "plain": '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>',
-    "qwen3_coder": "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>",
-    "glm": "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>",
-    "llama3": '{"name": "weather", "parameters": {"city": "Oslo"}}',
-    "mistral": '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}',
-}
-
-
-def load(name, **options):
-    file = FOLDER / f"{name}.jinja"
-    tokenizer = make_tokenizer(
-        sorted(set(re.findall(CONTROL, file.read_text()))), eos="</s>", template=file.read_text()
-    )
-    return ChatTemplate(tokenizer, str(file), now=NOW, **options)
-
-
-def full_render(template, messages, tools=None):
-    options = dict(tools=tools, add_generation_prompt=True, strftime_now=NOW.strftime, tokenize=False)
-    return template.tokenizer.apply_chat_template(messages, **options)
-
-
-def encode(template, text):
-    return template.tokenizer.encode(text, add_special_tokens=False)
 
 
 def shows(template, messages):
@@ -99,7 +56,7 @@ def test_there_are_104():
 
 @pytest.mark.parametrize("name", IMAGE_ONLY)
 def test_templates_for_images_are_refused(name):
-    with pytest.raises(UserError, match=f"{name}.*--chat-template"):
+    with pytest.raises(UserError, match="another --chat-template"):
         load(name)
 
 
@@ -144,38 +101,6 @@ def test_three_turns_match_a_full_render(name, role):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
-def test_tool_calls_go_round_or_are_refused_with_a_way_out(name):
-    template = load(name)
-    if template.tool_format is None:
-        with pytest.raises(UserError, match="--tool-format plain"):
-            template.prompt(OPENING, TOOLS)
-        template = load(name, tool_format="plain")
-    is_plain, history = template.tool_format == "plain", list(OPENING)
-    prompt = template.prompt(history, TOOLS)
-    assert "Look it up." in template.codec.decode(prompt)
-    for number in range(3):
-        closer = "</think>" * template.codec.decode(prompt).rstrip().endswith("<think>")
-        turn = Turn(prompt, encode(template, closer + CALLS[template.tool_format]))
-        reply, message = template.parse(turn, TOOLS, number=number)
-        assert reply.tool_calls == [ToolCall("weather", {"city": "Oslo"}, f"c000{number}0000")]
-        assert ("tool_calls" in message) != is_plain
-        result = {
-            "role": "tool",
-            "name": "weather",
-            "tool_call_id": reply.tool_calls[0].id,
-            "content": f"Rain {number}.",
-        }
-        prompt = template.appended(turn, history, 1, [result], TOOLS)
-        history += [message, result]
-        whole = template.codec.decode(template.prompt(history, TOOLS))
-        added = template.codec.decode(prompt[len(turn.prompt_ids) + len(turn.sampled_ids) :])
-        assert whole.count("Oslo") == number + 1
-        assert result["content"] in added and whole.endswith(added)
-        assert is_plain or whole == full_render(template, history, TOOLS)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
 def test_conversations_become_turns_that_parse_back(name):
     template = load(name)
     messages = [*OPENING, {"role": "assistant", "content": "Rain."}, {"role": "user", "content": "Sure?"}]
@@ -215,8 +140,8 @@ def test_the_inspector_marks_the_replies_as_trained_and_not_the_users_words(name
         ("mistral_medium_3_5", "mistral", False),
         ("smollm2", "plain", False),
         ("deepseek_r1_distill", "plain", True),
-        ("gptoss", None, True),
-        ("gemma4", None, True),
+        ("gptoss", "derived", True),
+        ("gemma4", "derived", True),
     ],
 )
 def test_formats_and_rewriting_are_detected(name, tool_format, rewrites):

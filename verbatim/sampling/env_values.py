@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from envs import Env, Limits, Message, Step
-from envs.tools import tool_schema
+from envs.tools import _refuse_unserved_schemas, tool_schema
 from episode import copy_nested
 from verbatim.templates.message_forms import as_text_message
 from verbatim.user_error import UserError, first_line
@@ -67,7 +67,9 @@ def read_env(env: Env) -> tuple[list[dict[str, Any]], Limits]:
     for name, limit in vars(limits).items():
         if limit is not None and not (isinstance(limit, numbers.Integral) and int(limit) > 0):
             raise UserError(f"the env's limit {name} must be a whole number above 0, or None, not {limit!r:.80}.")
-    return _tool_schemas(env), limits
+    schemas = _tool_schemas(env)
+    _refuse_unserved_schemas(env)
+    return schemas, limits
 
 
 def _tool_schemas(env: Env) -> list[dict[str, Any]]:

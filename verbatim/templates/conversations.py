@@ -143,7 +143,7 @@ class Conversations:
                 "Pass --raw-prompts to use it as it is"
             )
         roles = {message["role"] for message in example.messages}
-        if not template.source or not roles <= {"system", "user", "assistant", "tool"}:
+        if not template.source or not roles <= {"system", "developer", "user", "assistant", "tool"}:
             template.render(example.messages, example.tools)  # Only such rows are likely to be refused there.
         return example
 

@@ -59,7 +59,8 @@ def _facts(template: _Template) -> dict[str, str]:
         "template": template.name,
         "stop tokens": ", ".join(stop_tokens),
         "roles": f"{system}, user, assistant, {tool}",
-        "tool format": template.tool_format or "unknown; an env with tools needs --tool-format plain",
+        "tool format": template.tool_format
+        or "none passes the round trip; an env with tools needs --tool-format plain",
         "reasoning": f"{opener} ... {closer}, {field}",
         "history": f"rewritten: it {change}" if change else "not rewritten",
     }

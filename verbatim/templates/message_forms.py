@@ -5,12 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from envs import Message
+from verbatim.templates.call_forms import PLAIN_SPELLING, Spelling
 from verbatim.templates.probe import REASONING_FIELDS, Probe
 from verbatim.user_error import UserError
 
 PLAIN_TOOLS = """You can call these tools:
 {schemas}
 To call one, write <tool_call>{{"name": "tool name", "arguments": {{...}}}}</tool_call> and wait for its result."""
+
+PART_TYPES = ("text", "image", "image_url", "input_image", "audio", "input_audio", "video", "file")
 
 
 def as_text_message(message: Any) -> Message:
@@ -20,6 +23,8 @@ def as_text_message(message: Any) -> Message:
         raise UserError(f'a message must be a dict with "role" and "content", not {str(message)[:80]!r}.')
     copy = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
     copy["content"] = _text_of(message)
+    if thoughts := _thinking_parts(message):
+        copy["reasoning_content"] = "".join(str(part.get("thinking", "")) for part in thoughts)
     if message.get("tool_calls"):
         copy["tool_calls"] = [_as_call(call) for call in message["tool_calls"]]
     return copy
@@ -40,7 +45,10 @@ def _text_of(message: Message) -> str:
     content = message.get("content")
     if content is None:
         content = ""
+    if role == "tool" and _is_data(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    parts = [part for part in parts if part not in _thinking_parts(message)]
     for part in parts:
         if message.get("images"):
             kind = "image"
@@ -55,16 +63,47 @@ def _text_of(message: Message) -> str:
     return "".join(part["text"] for part in parts)
 
 
+def _is_data(content: Any) -> bool:
+    """Whether a tool's result is a JSON value, and neither text nor a list of parts."""
+    if not isinstance(content, list):
+        return isinstance(content, dict | int | float)
+    is_parts = content and all(isinstance(part, dict) and part.get("type") in PART_TYPES for part in content)
+    return not is_parts
+
+
+def _thinking_parts(message: Message) -> list[dict[str, Any]]:
+    """Mistral's API gives a reply's reasoning as parts of its content."""
+    content = message.get("content")
+    if message["role"] != "assistant" or not isinstance(content, list):
+        return []
+    return [part for part in content if isinstance(part, dict) and part.get("type") == "thinking"]
+
+
 def _as_call(call: Any) -> dict[str, Any]:
     try:
         function = call.get("function", call)
-        arguments = function.get("arguments", {})
-        if isinstance(arguments, str):  # OpenAI's API gives them as JSON text.
-            arguments = json.loads(arguments)
+        arguments = function.get("arguments")
+        if isinstance(arguments, str):  # OpenAI's API gives them as JSON text, which may be empty.
+            arguments = json.loads(arguments.strip() or "{}")
+        if arguments is None:
+            arguments = {}
         written = {"name": function["name"], "arguments": dict(arguments)}
     except (AttributeError, KeyError, TypeError, ValueError):
         raise UserError(f'a tool call needs a "name" and an object of "arguments": {str(call)[:120]}') from None
     return {"id": call.get("id", "c00000000"), "type": "function", "function": written}
+
+
+def result_as_user(message: Message) -> Message:
+    return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+
+
+def call_spelling(probe: Probe, plain_tools: bool) -> Spelling | None:
+    """How calls are written into a message's content. It is None where the template writes them itself."""
+    if plain_tools:
+        return PLAIN_SPELLING
+    if probe.takes_calls:
+        return None
+    return probe.calls.spelling or PLAIN_SPELLING  # lfm2 shows schemas, but not calls.
 
 
 def fold(
@@ -75,28 +114,38 @@ def fold(
     guard: Callable[[Message], Message],
     template_name: str,
 ) -> list[Message]:
-    """`plain_tools` writes schemas, calls and results as text. `guard` runs before any of our markup is added."""
+    """`plain_tools` writes schemas, calls and results as text. `guard` runs before any of our markup is added.
+
+    served.jinja makes the same folds for an exported model, so a change here belongs there too.
+    """
     messages = [guard(as_text_message(message)) for message in messages]
+    for place, message in enumerate(messages):
+        if message["role"] == "developer":
+            is_shown = probe.takes_role("developer") if place else probe.takes_developer
+            messages[place] = message if is_shown else {**message, "role": "system"}
     schemas_as_text = plain_tools and bool(tools)
-    calls_as_text = plain_tools or not probe.takes_calls  # lfm2 shows schemas, but not calls.
     if schemas_as_text:
         messages = _with_schemas(messages, tools)
 
     folded: list[Message] = []
     previous_became_user = False
+    follows_calls = False
     for message in messages:
         role = message["role"]
         if role == "assistant":
-            message = _fold_assistant(message, probe, calls_as_text)
+            message = _fold_assistant(message, probe, call_spelling(probe, plain_tools), template_name)
+            follows_calls = "tool_calls" in message
         elif role == "tool":
-            if schemas_as_text or not probe.takes_role("tool"):  # gemma3 has no tool role.
-                message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+            # gemma3 has no tool role, and gptoss takes a result only after a call.
+            is_shown = probe.calls.shows_results if follows_calls else probe.takes_role("tool")
+            if schemas_as_text or not is_shown:
+                message = result_as_user(message)
         elif role == "system":
             # gemma takes no system message, and cohere takes one only at the start.
             is_shown = probe.takes_role("system") if folded else probe.takes_system
             if not is_shown:
                 message = {"role": "user", "content": message["content"]}
-        elif not probe.takes_role(role):
+        elif role != "developer" and not probe.takes_role(role):
             raise UserError(f'{template_name} does not show the role "{role}". Use system, user, assistant or tool.')
 
         # A message that became a user's joins its neighbours. Two real ones are joined only where roles must
@@ -108,7 +157,7 @@ def fold(
         else:
             folded.append(message)
         previous_became_user = became_user
-    return folded
+    return probe.call_form.applied(folded)
 
 
 def _with_schemas(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
@@ -121,18 +170,18 @@ def _with_schemas(messages: list[Message], tools: list[dict[str, Any]]) -> list[
     return [{"role": "system", "content": content}, *messages]
 
 
-def _fold_assistant(message: Message, probe: Probe, calls_as_text: bool) -> Message:
+def _fold_assistant(message: Message, probe: Probe, spelling: Spelling | None, template_name: str) -> Message:
     """Puts reasoning and calls in the fields that the template reads, or else in the content."""
     reasoning = pop_reasoning(message)
     if reasoning and probe.reasoning_field:
         message[probe.reasoning_field] = reasoning
     elif reasoning:
-        message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
+        opener, closer = probe.reasoning_frame
+        message["content"] = f"{opener}{reasoning}{closer}{message['content']}"
 
-    if calls_as_text and "tool_calls" in message:
+    if spelling and "tool_calls" in message:
         lines = [message["content"]] if message["content"] else []
-        for call in message.pop("tool_calls"):
-            written = json.dumps(call["function"], ensure_ascii=False)
-            lines.append(f"<tool_call>{written}</tool_call>")
-        message["content"] = "\n".join(lines)
+        message["content"] = "\n".join([*lines, spelling.write(message.pop("tool_calls"))])
+    if len(message.get("tool_calls", ())) > 1 and not probe.takes_parallel_calls:  # gptoss would drop the others.
+        raise UserError(f"{template_name} shows only one tool call in a message. Give each its own message.")
     return message

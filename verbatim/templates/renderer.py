@@ -4,7 +4,7 @@ The templates that comments name, such as gptoss, are files in the chat_template
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ import jinja2
 from envs import Message
 from verbatim.templates.message_forms import fold
 from verbatim.templates.probe import Probe
+from verbatim.templates.refused_replies import with_replies_accepted
 from verbatim.templates.rendered import GenerationPrompt
-from verbatim.templates.reply_parser import Tools
+from verbatim.templates.reply_parser import TOOL_FORMATS, Tools
 from verbatim.templates.reply_text import joined_to_prompt, prefill_text
+from verbatim.templates.round_trip import DERIVED, Parser
 from verbatim.templates.text_codec import CUT, TextCodec, encodable, make_guard
 from verbatim.user_error import UserError, first_line
 
@@ -45,7 +47,10 @@ def read_template(name: str | None, tokenizer: Any) -> str:
     if name is None:
         if not tokenizer.chat_template:
             raise UserError(f"the model has no chat template. {_CHOICES} For plain text, pass --raw-prompts.")
-        return tokenizer.get_chat_template()
+        named = _named_templates(tokenizer)
+        return named["tool_use"] if set(named) == {"tool_use"} else tokenizer.get_chat_template()
+    if name in _named_templates(tokenizer):
+        return _named_templates(tokenizer)[name]
     if name in BUILT_IN:
         setting, file = BUILT_IN[name]
         return setting + (_BUILT_IN_FOLDER / file).read_text()
@@ -55,6 +60,10 @@ def read_template(name: str | None, tokenizer: Any) -> str:
         return Path(name).read_text(encoding="utf-8-sig")  # drops a BOM, and reads CRLF as LF
     except UnicodeDecodeError:
         raise UserError(f"chat template {name} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _named_templates(tokenizer: Any) -> dict[str, str]:
+    return tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
 
 
 class Renderer:
@@ -81,11 +90,16 @@ class Renderer:
             self.source = ""
         else:
             self.source = read_template(name, tokenizer)
+        # A tokenizer may have a second template, which transformers uses when there are tools.
+        self.tool_source = self.source
+        if name is None:
+            self.tool_source = _named_templates(tokenizer).get("tool_use", self.source)
+        self.is_models_own = self.source in (tokenizer.chat_template, *_named_templates(tokenizer).values())
         self._lacks_template = raw_prompts and not self.source
         self.name = f"chat template {name}" if name else "the model's chat template"
         self.kwargs = kwargs or {}
         self.now = now or datetime.now()
-        self.probe = Probe(self._render, self.name)
+        self.probe = Probe(self._render, self.name, self.source + self.tool_source)
         # The source of zephyr names eos_token, and only a render spells it out.
         self.codec = TextCodec(tokenizer, markup=self.source + self.probe.second)
 
@@ -96,20 +110,32 @@ class Renderer:
 
         self.control_tokens = self._find_control_tokens()
         self.end_of_turn = self._find_end_of_turn()
-        self.stop_ids = sorted({*end_ids, tokenizer.eos_token_id, *self.end_of_turn.values()} - {None})
+        self.stop_ids = self._find_stop_ids(end_ids)
         self.guard = make_guard(self.control_tokens.values())
-        self.reply_guard = self._make_reply_guard()
+        self.reply_guard = make_guard(self._turn_tokens(except_in="".join(self.probe.reasoning_markers)))
+        # Where reasoning is a message of its own, its markers would start and end messages inside a reply's content.
+        self._content_guard = make_guard(self._turn_tokens()) if self.probe.reasoning.is_channel else self.reply_guard
         self._generation_prompt = GenerationPrompt(self.probe, self.control_tokens.values())
 
     def render(self, messages: list[Message], tools: Tools | None = None, add_generation_prompt: bool = True) -> str:
         """Text for `codec.encode`. It is guarded: what a message holds cannot become a control token."""
+        try:
+            return self.render_as_given(messages, tools, add_generation_prompt)
+        except UserError:
+            accepted = with_replies_accepted(messages, self.probe, lambda sample: self._renders(sample, tools))
+        return self.render_as_given(accepted, tools, add_generation_prompt)
+
+    def render_as_given(self, messages: list[Message], tools: Tools | None, add_generation_prompt: bool) -> str:
+        """Like `render`, but a reply that the template refuses is an error, and gets no other form."""
         if self._lacks_template:
             raise UserError(f"the model has no chat template, so a prompt must be a string, with no tools. {_CHOICES}")
         plain_tools = self.tool_format == "plain"
         schemas = self.guard(tools or [])
         folded = fold(messages, schemas, self.probe, plain_tools, self._guard_message, self.name)
         if plain_tools or not schemas:
-            schemas = None  # There are none, or `fold` has written them into the system message.
+            if self.probe.fewest_tools:
+                raise UserError(f"{self.name} renders only with tools. Give the env some, or pass another template.")
+            schemas = self.probe.fewest_tools  # There are none, or `fold` has written them into the system message.
         return self._render(folded, schemas, add_generation_prompt)
 
     def render_prefill(self, history: list[Message], prefill: Message, tools: Tools | None) -> str:
@@ -137,17 +163,31 @@ class Renderer:
     def checked_tool_format(self) -> str:
         if self.tool_format is None:
             raise UserError(
-                f"the env has tools, but {self.name} writes calls in a format that is not known. Pass --tool-format "
-                "plain to describe them in text, or add a parser to reply_parser.py."
+                f"the env has tools, but {self.name} writes no calls that can be read back exactly. Pass "
+                "--tool-format plain to describe them in text, or name a format that the model knows."
             )
         return self.tool_format
 
+    def call_parser(self) -> Parser:
+        if self.checked_tool_format() == DERIVED and self.probe.calls.parser:
+            _, parser = self.probe.calls.parser
+            return parser
+        return TOOL_FORMATS[self.checked_tool_format()]
+
+    def _renders(self, messages: list[Message], tools: Tools | None) -> bool:
+        try:
+            self.render_as_given(messages, tools, add_generation_prompt=messages[-1]["role"] != "assistant")
+        except UserError:
+            return False
+        return True
+
     def _render(self, messages: list[Message], tools: Tools | None = None, add_generation_prompt: bool = True) -> str:
+        source = self.tool_source if tools else self.source
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
                 tools=tools,
-                chat_template=_NO_MARKUP if self._lacks_template else self.source,
+                chat_template=_NO_MARKUP if self._lacks_template else source,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 strftime_now=self.now.strftime,
@@ -164,22 +204,22 @@ class Renderer:
 
     def _guard_message(self, message: Message) -> Message:
         if message["role"] == "assistant":
-            return self.reply_guard(message)
+            return self._content_guard(message)
         return self.guard(message)
 
-    def _make_reply_guard(self) -> Callable[[Any], Any]:
-        """A reply may hold markup of the model's own, such as a malformed call. It may not start or end a turn."""
-        turn_markup = self.probe.second + "".join(self.probe.between.values()) + self.codec.decode(self.stop_ids)
-        reasoning_markup = "".join(self.probe.reasoning_markers)
-        turn_tokens = [token for token in self.control_tokens.values() if token in turn_markup]
-        return make_guard(token for token in turn_tokens if token not in reasoning_markup)
+    def _turn_tokens(self, except_in: str = "") -> list[str]:
+        """A reply may hold markup of the model's own, such as a malformed call. It may not hold these."""
+        gaps = "".join(self.probe.between.values()) + self.probe.calls.gap
+        turn_markup = self.probe.second + gaps + self.codec.decode(self.stop_ids)
+        return [token for token in self.control_tokens.values() if token in turn_markup and token not in except_in]
 
     def _find_control_tokens(self) -> dict[int, str]:
         """The special tokens, and other added ones that the template writes, such as Qwen3's <tool_response>."""
         control_tokens = {}
+        sources = self.source + self.tool_source
         for id, token in self.tokenizer.added_tokens_decoder.items():
             text = token.content
-            is_template_markup = text.strip() and text in self.source and text not in REPLY_MARKUP
+            is_template_markup = text.strip() and text in sources and text not in REPLY_MARKUP
             if token.special or is_template_markup:
                 control_tokens[id] = text
         return control_tokens
@@ -203,12 +243,26 @@ class Renderer:
             between = self._control_ids(text)
             in_both = os.path.commonprefix([after_last, between])
             if in_both:
-                # Most templates have one such token. cohere2 has two, and only the second ends the turn.
-                end_of_turn[role] = in_both[-1]
+                # Most templates have one such token. cohere2 has two, and only the second ends the turn. Command R
+                # goes on after its EOS, with an instruction.
+                is_eos = self.tokenizer.eos_token_id in in_both
+                end_of_turn[role] = self.tokenizer.eos_token_id if is_eos else in_both[-1]
             elif between and between[0] not in reasoning_closer:
                 # olmo3_instruct ends its last reply differently, and glm4moe ends one by opening the next message.
                 end_of_turn[role] = between[0]
             elif after_last:
                 # In gptoss the <|end|> between messages also closes the reasoning, so sampling must not stop there.
                 end_of_turn[role] = after_last[0]
+
+        calls = self.probe.calls
+        if calls.stop and self._control_ids(calls.stop):
+            end_of_turn["tool"] = self._control_ids(calls.stop)[0]
         return end_of_turn
+
+    def _find_stop_ids(self, end_ids: Sequence[int]) -> list[int]:
+        """A model's own stop tokens may hold the one that closes its reasoning, after which the reply must go on."""
+        of_model = {*end_ids, self.tokenizer.eos_token_id} - {None}
+        of_template = set(self.end_of_turn.values())
+        if of_template:
+            of_model -= set(self._control_ids(self.probe.reasoning.closer))
+        return sorted(of_model | of_template)

@@ -1,23 +1,24 @@
-"""A reply's text to its reasoning, content and tool calls.
+"""A reply's text to its reasoning, content and tool calls, in the formats that --tool-format can name.
 
 vLLM's parsers are internal, and absent on macOS. Here a malformed call must come back as an error beside the good
-ones, for the env to answer, so each format is a small function from text to (content, calls).
+ones, for the env to answer, so each format is a function from text to (content, calls). derived_parser.py makes
+such a function for any other format.
 """
 
-import json
 import re
 from collections.abc import Callable
 from typing import Any
 
 from envs import ToolCall
+from verbatim.templates.literals import read_json
+from verbatim.templates.tagged_arguments import TaggedArguments, Tools, parameters_of
 
 Parsed = tuple[str, list[ToolCall]]  # the content, and the calls
-Tools = list[dict[str, Any]]
 
 CUT_SHORT = "the tool call was cut short"
 
-# qwen3_coder's template writes these values as Python does.
-_PYTHON_TO_JSON = {"True": "true", "False": "false", "None": "null"}
+_MAX_DEPTH = 32  # Templates write nested values by recursion, which deeper ones would exhaust.
+_ENVELOPE_KEYS = {"name", "id", "type"}
 
 # Llama has no tag around a call, so this is what tells one from an answer in JSON.
 _LLAMA_CALL_START = re.compile(
@@ -45,32 +46,50 @@ def split_reasoning(text: str, opener: str, closer: str) -> tuple[str, str]:
     return "", text
 
 
-def _broken(problem: str) -> ToolCall:
+def broken_call(problem: str) -> ToolCall:
     return ToolCall("", {}, error=problem)
 
 
-def _call(name: Any, arguments: Any) -> ToolCall:
+def checked_call(name: Any, arguments: Any) -> ToolCall:
     if not isinstance(name, str) or not name.strip():
-        return _broken('the tool call has no "name"')
+        return broken_call('the tool call has no "name"')
     if not isinstance(arguments, dict):
-        return _broken("the tool call's arguments must be a JSON object")
+        return broken_call("the tool call's arguments must be a JSON object")
+    if _is_too_deep(arguments):
+        return broken_call(f"the tool call's arguments are nested more than {_MAX_DEPTH} deep")
     return ToolCall(name.strip(), arguments)
+
+
+def goes_on(rest: str) -> bool:
+    """Whether the text after a JSON value is more of it, as when a brace has closed the arguments too early."""
+    return rest.lstrip().startswith((",", "}", "]", '"'))
+
+
+def _is_too_deep(value: Any, depth: int = 0) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth >= _MAX_DEPTH or any(_is_too_deep(item, depth + 1) for item in items)
 
 
 def _json_call(value: Any) -> ToolCall:
     if not isinstance(value, dict):
-        return _broken("a tool call must be a JSON object")
-    arguments = value.get("arguments", value.get("parameters", {}))  # Llama calls them parameters.
-    return _call(value.get("name"), arguments)
+        return broken_call("a tool call must be a JSON object")
+    key = "arguments" if "arguments" in value else "parameters"  # Llama calls them parameters.
+    strays = [stray for stray in value if stray not in (*_ENVELOPE_KEYS, key)]
+    if strays:
+        return broken_call(f'the tool call has "{strays[0]}" outside its "arguments"')
+    return checked_call(value.get("name"), value.get(key, {}))
 
 
 def _read_json(text: str, to_calls: Callable[[Any], list[ToolCall]]) -> tuple[list[ToolCall], str]:
     """The calls in the JSON value that starts `text`, and the text after it."""
-    text = text.lstrip()
     try:
-        value, end = json.JSONDecoder(strict=False).raw_decode(text)  # A string may hold a raw newline.
+        value, end = read_json(text, 0)
     except (ValueError, RecursionError) as error:
-        return [_broken(f"the tool call is cut short or is not valid JSON: {error}")], text
+        return [broken_call(f"the tool call is cut short or is not valid JSON: {error}")], text
+    if goes_on(text[end:]):
+        return [broken_call("the tool call is not valid JSON: it goes on after its last brace")], text[end:]
     return to_calls(value), text[end:]
 
 
@@ -86,48 +105,31 @@ def _tagged(text: str, read: Callable[[str], tuple[ToolCall, str]]) -> Parsed:
     calls = []
     while opened:
         call, rest = read(rest)
-        _, closed, rest = rest.partition("</tool_call>")
+        unread, closed, rest = rest.partition("</tool_call>")
         if not closed and not call.error:
-            call = _broken(CUT_SHORT)
+            call = broken_call(CUT_SHORT)
+        elif unread.strip() and not call.error:
+            call = broken_call(f"the tool call has {unread.strip()[:40]!r} after its arguments")
         calls.append(call)
         between, opened, rest = rest.partition("<tool_call>")
         content += between
     return content, calls
 
 
-def _keyed(text: str, tools: Tools, name_pattern: str, argument_pattern: str) -> Parsed:
-    """Formats that write each argument bare, so that only the schema tells the string "7" from the number."""
+def _keyed(text: str, tools: Tools, name_pattern: str, syntax: TaggedArguments, closer: str = "") -> Parsed:
+    """Formats that write a name, then each argument between tags, and then `closer`."""
 
-    def read(rest: str) -> tuple[ToolCall, str]:
-        body, _, _ = rest.partition("</tool_call>")
+    def read(body: str) -> tuple[ToolCall, str]:
         match = re.match(name_pattern, body)
-        name = match[1] if match else ""
-        schemas = _argument_schemas(tools, name)
-        arguments = {}
-        for key, value in re.findall(argument_pattern, body, re.DOTALL):
-            arguments[key] = _typed(value, schemas.get(key, {}))
-        return _call(name, arguments), rest
+        if not match:
+            return checked_call("", {}), body
+        try:
+            arguments, end = syntax.read(body, match.end(), parameters_of(tools, match[1].strip()))
+        except ValueError as error:
+            return broken_call(f"the tool call is cut short or malformed: {error}"), body
+        return checked_call(match[1], arguments), body[end:].lstrip().removeprefix(closer)
 
     return _tagged(text, read)
-
-
-def _argument_schemas(tools: Tools, name: str) -> dict[str, Any]:
-    for tool in tools:
-        function = tool["function"]
-        if function.get("name") == name:
-            return function.get("parameters", {}).get("properties", {})
-    return {}
-
-
-def _typed(text: str, schema: dict[str, Any]) -> Any:
-    """The text itself if the schema allows a string or the text is not JSON, and otherwise its value."""
-    options = schema.get("anyOf", [schema])
-    if any("string" in option.get("type", "") for option in options):
-        return text
-    try:
-        return json.loads(_PYTHON_TO_JSON.get(text, text))
-    except (ValueError, RecursionError):
-        return text
 
 
 def hermes(text: str, tools: Tools) -> Parsed:
@@ -137,12 +139,14 @@ def hermes(text: str, tools: Tools) -> Parsed:
 
 def qwen3_coder(text: str, tools: Tools) -> Parsed:
     """<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>"""
-    return _keyed(text, tools, r"\s*<function=([^>\n]+)>", r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>")
+    syntax = TaggedArguments(before_key="<parameter=", after_key=">\n", after_value="\n</parameter>")
+    return _keyed(text, tools, r"\s*<function=([^>\n]+)>", syntax, closer="</function>")
 
 
 def glm(text: str, tools: Tools) -> Parsed:
     """<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>"""
-    return _keyed(text, tools, r"\s*([\w.-]+)", r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>")
+    syntax = TaggedArguments(before_key="<arg_key>", after_key="</arg_key><arg_value>", after_value="</arg_value>")
+    return _keyed(text, tools, r"\s*([\w./-]+)", syntax)
 
 
 def llama3(text: str, tools: Tools) -> Parsed:
@@ -174,7 +178,7 @@ def _mistral_calls(part: str) -> list[ToolCall]:
     head, has_arguments, arguments = part.partition("[ARGS]")
     if has_arguments:
         name, _, _ = head.partition("[CALL_ID]")
-        calls, _ = _read_json(arguments, lambda value: [_call(name, value)])
+        calls, _ = _read_json(arguments, lambda value: [checked_call(name, value)])
     else:
         calls, _ = _read_json(part, _listed_calls)
     return calls

@@ -6,7 +6,7 @@ The templates that comments name, such as gptoss, are files in the chat_template
 from envs import Message
 from episode import Turn
 from verbatim.templates.message_forms import as_text_message, pop_reasoning
-from verbatim.templates.probe import after
+from verbatim.templates.probe import USER, after
 from verbatim.templates.renderer import SENTINEL, Renderer
 from verbatim.templates.reply_parser import Tools, split_reasoning
 from verbatim.templates.reply_text import PREFILL_KEY, joined_to_prompt, prefill_text, without_prefill, written_text
@@ -86,7 +86,7 @@ def _with_reasoning_in_place(template: Renderer, message: Message) -> Message:
 
 
 def _reasoning_and_content(template: Renderer, message: Message) -> tuple[str, str]:
-    inline_reasoning, content = split_reasoning(message["content"], *template.probe.reasoning_markers)
+    inline_reasoning, content = template.probe.reasoning.split(message["content"])
     reasoning = pop_reasoning(dict(message)) or inline_reasoning
     return reasoning, content.lstrip()
 
@@ -94,6 +94,8 @@ def _reasoning_and_content(template: Renderer, message: Message) -> tuple[str, s
 def _target(template: Renderer, prompt: str, history: list[Message], message: Message, tools: Tools | None) -> str:
     opener, closer = template.probe.reasoning_markers
     reasoning, content = _reasoning_and_content(template, message)
+    if message.get("tool_calls"):
+        template.render_as_given([USER, message], tools, add_generation_prompt=False)  # It raises if they do not show.
     is_closed = prompt.rstrip().endswith(closer)
     if is_closed and reasoning:
         return _from_content_on(template, history, message, content, tools)
@@ -107,14 +109,16 @@ def _target(template: Renderer, prompt: str, history: list[Message], message: Me
 
     # The template drops a finished message's reasoning, or its generation prompt ends in text that such a message
     # lacks. deepseek_r1_distill does both.
+    marks = template.probe.reasoning
+    is_only_calls = message.get("tool_calls") and not content
+    content_opener = "" if is_only_calls else marks.content_opener
     block = ""
     if has_block and message["content"].endswith(content) and reasoning in message["content"]:
         block = joined_to_prompt(prompt, message["content"].removesuffix(content), opener)
     elif prompt.rstrip().endswith(opener):
-        block = reasoning + closer
+        block = reasoning + marks.closer.strip() + content_opener
     elif reasoning:
-        before, behind = template.probe.reasoning_frame
-        block = before + reasoning + behind
+        block = marks.opener + reasoning + marks.closer + content_opener
     return template.reply_guard(block) + _from_content_on(template, history, message, content, tools)
 
 
@@ -125,7 +129,14 @@ def _from_content_on(
     stand_in = {**message, "content": SENTINEL + content}
     pop_reasoning(stand_in)
     whole = template.render([*history, stand_in], tools, add_generation_prompt=False)
-    return after(whole, SENTINEL)
+    if not message.get("tool_calls"):
+        return after(whole, SENTINEL)
+    # Command R7B shows no content beside calls, and gemma4 shows it after them.
+    alone = template.probe.calls.reply_in(template.render([USER, stand_in], tools, add_generation_prompt=False))
+    if alone.lstrip().startswith(SENTINEL):
+        return after(whole, SENTINEL)
+    stand_in["content"] = content
+    return template.probe.calls.reply_in(template.render([USER, stand_in], tools, add_generation_prompt=False))
 
 
 def _target_after_prefill(

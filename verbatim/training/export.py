@@ -92,7 +92,10 @@ def _write_config(folder: Path, model: Any) -> None:
 
 def _write_tokenizer(folder: Path, template: Any) -> None:
     tokenizer = copy.deepcopy(template.tokenizer)
-    tokenizer.chat_template = template.source
+    tokenizer.chat_template = template.served()
+    writes_own_format = template.is_models_own and template.tool_format == template.own_tool_format
+    if getattr(tokenizer, "response_template", None) and not writes_own_format:
+        tokenizer.response_template = None  # It tells how to read replies in the original format.
     tokenizer.save_pretrained(folder)
 
 
