@@ -220,6 +220,8 @@ class ChatTemplate(Renderer):
 
     def _split_reasoning(self, text: str, tools: Tools | None) -> tuple[str, str]:
         """The reasoning, and the rest of the reply."""
+        if tools and self._has_marker_in_call(text, tools):
+            return "", text
         reasoning, rest = self.probe.reasoning.split(text)
         if self.probe.reasoning.holds_calls and not rest:
             thoughts, calls = self._split_calls(reasoning, tools)
@@ -227,6 +229,17 @@ class ChatTemplate(Renderer):
                 thoughts = os.path.commonprefix([thoughts, reasoning])
                 return thoughts.strip(), reasoning.removeprefix(thoughts)
         return reasoning, rest
+
+    def _has_marker_in_call(self, text: str, tools: Tools) -> bool:
+        """Whether the first reasoning marker is in a call's arguments, which splitting there would change."""
+        places = [text.index(marker) for marker in self.probe.reasoning_markers if marker in text]
+        if not places:
+            return False
+        _, begun = self.call_parser()(text[: min(places)], tools)
+        if not begun or not begun[-1].error:
+            return False
+        _, calls = self.call_parser()(text, tools)
+        return any(not call.error for call in calls[len(begun) - 1 :])
 
     def _split_calls(self, text: str, tools: Tools | None, stop_text: str = "") -> tuple[str, list[ToolCall]]:
         """The content and the calls. `stop_text` is the token that ended the reply, which may also close a call."""

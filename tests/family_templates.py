@@ -39,6 +39,12 @@ THINKING_PARTS = """{% if m.content is string %}{{ m.content }}{% else %}{% for 
 THOUGHT_BLOCKS = """{% if m.content is string %}{{ m.content }}{% else %}{% for b in m.content.blocks %}
 {{- "<|inner|>" if b.type == "thoughts" else "<|outer|>" }}{{ b.text }}{% endfor %}{% endif %}"""
 
+# As in Nemotron Nano, a last reply goes on from the generation prompt, and its calls get a turn of their own.
+LAST_REPLY_APART = (
+    "{% if loop.last and m.content %}<think>{{ m.content }}{{ '<|end|><|assistant|>' if m.tool_calls }}"
+    "{% else %}{{ m.content.split('</think>')[-1] }}{% endif %}"
+)
+
 FAMILIES = {
     "kimi": family(
         calls("<|section|>", "<|call|>{{ c.id }}<|arguments|>" + JSON + "<|call_end|>", "", "<|section_end|>"),
@@ -94,7 +100,8 @@ c.function.arguments | tojson }}}{{ "" if loop.last else ", " }}{% set count.cal
 {%- elif m.role == "tool" %}<|SYSTEM|>{{ count.results }}: {{ m.content }}{% set count.results = count.results + 1 %}
 {%- else %}<|USER|>{{ m.content }}{% endif %}<|END_TURN|>
 {%- endfor %}{{ "<|TURN|><|BOT|>" if add_generation_prompt }}""",
-    "apertus": """{{- tools | tojson if tools }}{% for m in messages %}
+    "apertus": """{% for t in tools or [] %}{{ "// " + t.description + " type " + t.name }}{% endfor %}
+{%- for m in messages %}
 {%- if m.role == "assistant" %}{{ "<|assistant|>" if loop.previtem.role != "tool" }}"""
     + calls(
         "<|tools|>[", """{{ '{"' + c.function.name + '": ' + c.function.arguments + '}' }}""", ", ", "]<|run|>"
@@ -103,7 +110,10 @@ c.function.arguments | tojson }}}{{ "" if loop.last else ", " }}{% set count.cal
 {%- else %}{{ "<|assistant_end|>" if not loop.first }}<|user|>{{ m.content }}<|user_end|>{% endif %}
 {%- endfor %}{{ "<|assistant|>" if add_generation_prompt }}""",
     "nemotron_nano": family(
-        calls("<TOOLCALL>[", f'{{"name": "{NAME}", "arguments": {JSON}}}', ", ", "]</TOOLCALL>"), prompt="<think>\n"
+        calls("<TOOLCALL>[", f'{{"name": "{NAME}", "arguments": {JSON}}}', ", ", "]</TOOLCALL>").replace(
+            "{{ m.content }}", LAST_REPLY_APART
+        ),
+        prompt="<think>",
     ),
     "ministral": family(
         calls("", f"[TOOL_CALLS]{NAME}[ARGS]{JSON}", "", "").replace("{{ m.content }}", THINKING_PARTS),

@@ -74,7 +74,8 @@ class Answers(ToolEnv):
 def test_three_turns_of_calls_run_in_the_templates_own_format(name):
     template = load(name)
     is_plain = template.tool_format == "plain"
-    assert is_plain != ("get_time" in full_render(template, OPENING, TOOLS))
+    tools = [tool["function"] for tool in TOOLS] if name == "apertus" else TOOLS
+    assert is_plain != ("get_time" in full_render(template, OPENING, tools))
     functions = [[("weather", ARGUMENTS)], [("get_time", {})], [("weather", {"city": "7"})]]
     if template.probe.takes_parallel_calls or not template.probe.takes_calls:
         functions[2].append(("get_time", {"days": 7}))
@@ -103,7 +104,7 @@ def test_three_turns_of_calls_run_in_the_templates_own_format(name):
         if not is_plain and name not in ("lfm2", "lfm2_v3", "granite_3_3"):  # These three write no calls.
             history = template.probe.call_form.applied(retokenized.messages[: places[number]])
             assert sum("tool_calls" in message for message in history) == number
-            assert whole == full_render(template, history, TOOLS)
+            assert whole == full_render(template, history, tools)
 
 
 # These are written from each publisher's description of its format, and not by its template.
@@ -224,6 +225,34 @@ def test_a_bare_value_takes_its_type_from_the_schema(schema, text, expected):
     written = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
     (call,) = TOOL_FORMATS["qwen3_coder"](written, tools)[1]
     assert repr(call.arguments) == repr({"x": expected})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("qwen3", "<think>a</think>b"),
+        ("qwen3", "a</think>b"),
+        ("ministral", "[PONDER]a[/PONDER]b"),
+        ("ministral", "[TOOL_CALLS]get_time[ARGS]{} or so"),
+    ],
+)
+def test_markers_in_an_argument_stay_in_it(name, value):
+    template = load(name)
+    reply = read(template, template.probe.calls.write(calling(("weather", {"city": value}))["tool_calls"]))
+    assert as_json(reply.tool_calls) == as_json([ToolCall("weather", {"city": value})])
+    assert reply.reasoning == ""
+
+
+def test_a_call_that_trails_off_in_spaces_is_an_error():
+    """With patterns that can give white space back, this takes hours."""
+    (call,) = TOOL_FORMATS["glm"]("<tool_call>weather<arg_key>" + " " * 32_000, TOOLS)[1]
+    assert call.error
+
+
+def test_calls_are_read_under_a_template_that_cannot_list_every_schema():
+    lists_types = """{% for t in tools or [] %}{% for p in t.function.parameters.properties.values() %}
+{{- p.additionalProperties.type if p.type == "object" }}{% endfor %}{% endfor %}"""
+    assert from_source(lists_types + FAMILIES["command_r"]).tool_format == "derived"
 
 
 def test_a_template_whose_calls_lose_something_is_refused_with_a_way_out():

@@ -55,6 +55,7 @@ class CallProbe:
         after_value = after(finished, VALUE)
         closing = after(self._finished([USER, ASSISTANT]), SAY)
         self.ending = common_end(after_value, closing)
+        self.ending_of_text = closing.removesuffix(self.ending)  # Only a reply with no call has this before it.
         self.stop = ""
         before_result = before(after(answered, VALUE).removeprefix(after_value), SEE)
         next_message_stops = not closing.strip() and tags(before_result)  # glm4moe ends on <|observation|>.
@@ -71,6 +72,11 @@ class CallProbe:
         # `_tail` goes from a call's last value to that ending, and `gap` from there to the call's result.
         self._tail = after_value.removesuffix(self.ending).rstrip()
         self.gap = before(after(answered, VALUE), SEE).removeprefix(self._tail) if self.shows_results else ""
+
+        # Nemotron Nano writes a last message's content and its calls as two turns, but not an earlier message's.
+        with_content = self._finished([USER, {**CALLER, "content": SAY}])
+        before_call = before(after(with_content, SAY), VALUE)
+        self.splits_last_message = bool(tags(closing)) and VALUE in after(with_content, SAY) and closing in before_call
 
         # Command R7B numbers the results over the whole conversation.
         earlier = [caller({**CALL, "id": "c00000001"}), {**_RESULT, "tool_call_id": "c00000001"}]
@@ -89,7 +95,10 @@ class CallProbe:
         """The calls as a model would write them, after any reasoning and before the token that ends its turn."""
         if self.spelling:
             return self.spelling.write(calls)
-        return self.reply_in(self._finished([USER, caller(*calls)], SAMPLE_TOOLS)).removesuffix(self.ending)
+        messages = [USER, caller(*calls)]
+        # Command R+ cannot list the sample's schemas, since their object does not say what it holds.
+        render = self._finished(messages, SAMPLE_TOOLS) or self._finished(messages)
+        return self.reply_in(render).removesuffix(self.ending)
 
     def reply_in(self, render: str) -> str:
         """What the model would write, in a render of the probe's user and a reply that has no reasoning."""

@@ -12,7 +12,7 @@ from typing import Any
 from envs import ToolCall
 from verbatim.templates import probe_messages
 from verbatim.templates.literals import Literals, read_json, skip_space
-from verbatim.templates.markup import after, before, common_start, loose_pattern, tags
+from verbatim.templates.markup import SPACE, after, before, common_start, loose_pattern, tags
 from verbatim.templates.probe_messages import CALL_ID, NAME, VALUE
 from verbatim.templates.reply_parser import Parsed, broken_call, checked_call, goes_on
 from verbatim.templates.tagged_arguments import TaggedArguments, Tools, parameters_of
@@ -39,7 +39,8 @@ _PLACEHOLDERS = {
 
 # The models of gpt-oss put the tool's name after the channel, though their template puts it before.
 _GPT_OSS_HEADER = re.compile(
-    r"(?:<\|channel\|>\w+)? ?to=functions\.([\w./-]+) ?(?:<\|channel\|>\w+)? ?(?:<\|constrain\|>)?\w* ?<\|message\|>"
+    r"(?:<\|channel\|>\w+)? ?to=functions\.([\w./-]++) ?"
+    r"(?:<\|channel\|>\w++)? ?(?:<\|constrain\|>)?\w*+ ?<\|message\|>"
 )
 
 
@@ -56,7 +57,7 @@ class _Joint:
                 parts.append(f"({_PLACEHOLDERS[part]})")
             elif part.strip():
                 parts.append(loose_pattern(part))
-        self.pattern = re.compile(r"\s*".join(parts))
+        self.pattern = re.compile(SPACE.join(parts))
 
     def names(self, match: re.Match[str], placeholder: str) -> list[str]:
         found = zip(self._placeholders, match.groups(), strict=True)

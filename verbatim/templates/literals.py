@@ -76,11 +76,11 @@ class Literals:
     def _raw_string(self, text: str, place: int) -> tuple[str, int]:
         quote = re.escape(self.raw_quote)
         # An apostrophe inside the string is told from the closing quote by what follows it.
-        ends_argument = r"(?=\s*(?:,\s*\w+\s*=|,?\s*\)\s*(?:[,\]<\n]|$)))" if len(self.raw_quote) == 1 else ""
+        ends_argument = r"(?=\s*+(?:,\s*\w+\s*=|,?\s*\)\s*(?:[,\]<\n]|$)))" if len(self.raw_quote) == 1 else ""
         match = re.compile(f"{quote}(.*?){quote}{ends_argument}", re.DOTALL).match(text, place)
         if not match:
             raise ValueError("a string is not closed")
-        is_ambiguous = len(self.raw_quote) == 1 and re.search(rf"\w+={quote}", match[1])
+        is_ambiguous = len(self.raw_quote) == 1 and re.search(rf"\w={quote}", match[1])
         if is_ambiguous:
             raise ValueError("a string is not closed before the next argument")
         return match[1], match.end()

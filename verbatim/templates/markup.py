@@ -5,6 +5,9 @@ import re
 
 _TAG = r"<[^<>\n]+>|\[/?[A-Z_]{2,}\]|◁/?\w+▷"
 
+# White space that is never given back. Two of \s* side by side would take quadratic time on a long run of spaces.
+SPACE = r"\s*+"
+
 
 def pieces(text: str) -> list[str]:
     """Tags, words and single characters."""
@@ -43,4 +46,4 @@ def loose_pattern(text: str) -> str:
             parts.append(r"\d+")
         elif not piece.isspace():
             parts.append(re.escape(piece))
-    return r"\s*".join(parts)
+    return SPACE.join(parts)

@@ -38,11 +38,12 @@ class Probe:
         self.render = render
         self._roles: dict[str, bool] = {}
         self.call_form = CallForm()
+        self.needs_bare_tools = self._find_needs_bare_tools()
         self.fewest_tools = self._find_fewest_tools()
 
         # The prompts of a first and of a second turn.
-        self.first = render([USER], self.fewest_tools)
-        self.second = render([USER, ASSISTANT, observation("user")], self.fewest_tools)
+        self.first = render([USER], self.formed_tools(self.fewest_tools))
+        self.second = render([USER, ASSISTANT, observation("user")], self.formed_tools(self.fewest_tools))
         if ASK not in self.first or SEE not in after(self.second, SAY):
             raise UserError(
                 f"{name} does not show the text of its messages; it may expect lists of parts, as templates for "
@@ -50,8 +51,11 @@ class Probe:
             )
 
         # gemma refuses a system message, and two user messages in a row.
-        self.takes_system = SEE in self.attempt([observation("system"), USER])
-        self.takes_developer = SEE in self.attempt([observation("developer"), USER])
+        with_system = self.attempt([observation("system"), USER])
+        with_developer = self.attempt([observation("developer"), USER])
+        self.takes_system = SEE in with_system
+        self.takes_developer = SEE in with_developer
+        self.instruction_markup = with_system + with_developer
         self.takes_repeats = SEE in after(self.attempt([USER, observation("user")]), ASK)
 
         # Mistral Nemo puts the system text and the tools into the last user message.
@@ -96,9 +100,15 @@ class Probe:
         """The render, or nothing if the template refuses. The arguments are the tools and add_generation_prompt."""
         tools, *rest = arguments or (None,)
         try:
-            return self.render(self.call_form.applied(messages), tools or self.fewest_tools, *rest)
+            return self.render(self.call_form.applied(messages), self.formed_tools(tools or self.fewest_tools), *rest)
         except UserError:
             return ""
+
+    def formed_tools(self, tools: Tools | None) -> Tools | None:
+        """The schemas in the form that the template reads."""
+        if tools and self.needs_bare_tools:
+            return _bare(tools)
+        return tools
 
     def takes_role(self, role: str) -> bool:
         """Whether such a message shows after a reply with no call, and the assistant gets its turn after that."""
@@ -120,12 +130,23 @@ class Probe:
         name, _ = self.calls.parser
         return name
 
+    def _find_needs_bare_tools(self) -> bool:
+        """Apertus looks for a tool's name at the top of its schema, and not under "function"."""
+
+        def shows(tools: Tools) -> bool:
+            try:
+                return NAME in self.render([USER], tools)
+            except UserError:
+                return False
+
+        return not shows(TOOLS) and shows(_bare(TOOLS))
+
     def _find_fewest_tools(self) -> Tools | None:
         """What stands for no tools. A template that is meant for tools may need a list, or even one with a tool."""
         choices: list[Tools | None] = [None, [], TOOLS]
         for tools in choices:
             try:
-                self.render([USER], tools)
+                self.render([USER], self.formed_tools(tools))
             except UserError:
                 continue
             return tools
@@ -158,3 +179,7 @@ class Probe:
         long = self.attempt([USER, *earlier_turn, *earlier_turn, *last_turn])
         short = self.attempt([USER, *last_turn])
         return bool(long) and after(long, SAY) != after(short, SAY)
+
+
+def _bare(tools: Tools) -> Tools:
+    return [tool.get("function", tool) for tool in tools]

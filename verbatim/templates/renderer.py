@@ -136,7 +136,7 @@ class Renderer:
             if self.probe.fewest_tools:
                 raise UserError(f"{self.name} renders only with tools. Give the env some, or pass another template.")
             schemas = self.probe.fewest_tools  # There are none, or `fold` has written them into the system message.
-        return self._render(folded, schemas, add_generation_prompt)
+        return self._render(folded, self.probe.formed_tools(schemas), add_generation_prompt)
 
     def render_prefill(self, history: list[Message], prefill: Message, tools: Tools | None) -> str:
         """Like `render`, but it ends inside the assistant's message `prefill`."""
@@ -210,7 +210,7 @@ class Renderer:
     def _turn_tokens(self, except_in: str = "") -> list[str]:
         """A reply may hold markup of the model's own, such as a malformed call. It may not hold these."""
         gaps = "".join(self.probe.between.values()) + self.probe.calls.gap
-        turn_markup = self.probe.second + gaps + self.codec.decode(self.stop_ids)
+        turn_markup = self.probe.second + self.probe.instruction_markup + gaps + self.codec.decode(self.stop_ids)
         return [token for token in self.control_tokens.values() if token in turn_markup and token not in except_in]
 
     def _find_control_tokens(self) -> dict[int, str]:
@@ -233,8 +233,10 @@ class Renderer:
         It compares the control tokens after a conversation's last reply with those between a reply and a message.
         """
         after_last = self._control_ids(self.probe.closing)
-        if self.probe.always_prompts:
-            after_last = after_last[:1]  # In llama3_1_v2 the rest is a generation prompt that was not asked for.
+        if self.probe.always_prompts and self.tokenizer.eos_token_id not in after_last:
+            # In llama3_1_v2 the rest is a generation prompt that was not asked for. So it is in Command R7B, whose
+            # turn ends only with the second token, its EOS.
+            after_last = after_last[:1]
         _, closer = self.probe.reasoning_markers
         reasoning_closer = self._control_ids(closer)
 

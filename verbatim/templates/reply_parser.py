@@ -33,6 +33,7 @@ _LLAMA_CALL_START = re.compile(
     """,
     re.VERBOSE,
 )
+_MISTRAL_HEAD = re.compile(r"([^\[{]*)(?:\[CALL_ID][^\[]*)?\[ARGS]")
 
 
 def split_reasoning(text: str, opener: str, closer: str) -> tuple[str, str]:
@@ -166,22 +167,21 @@ def llama3(text: str, tools: Tools) -> Parsed:
 
 def mistral(text: str, tools: Tools) -> Parsed:
     """[TOOL_CALLS]NAME[ARGS]{...} for each call, or the older [TOOL_CALLS][{"name": ..., "arguments": {...}}]"""
-    content, *parts = text.split("[TOOL_CALLS]")
+    content, opened, rest = text.partition("[TOOL_CALLS]")
     calls = []
-    for part in parts:
-        calls += _mistral_calls(part)
+    while opened:  # The text is not split at each marker, since a string in the arguments may spell one.
+        found, rest = _mistral_calls(rest)
+        calls += found
+        _, opened, rest = rest.partition("[TOOL_CALLS]")
     return content, calls
 
 
-def _mistral_calls(part: str) -> list[ToolCall]:
-    """The calls after one [TOOL_CALLS]."""
-    head, has_arguments, arguments = part.partition("[ARGS]")
-    if has_arguments:
-        name, _, _ = head.partition("[CALL_ID]")
-        calls, _ = _read_json(arguments, lambda value: [checked_call(name, value)])
-    else:
-        calls, _ = _read_json(part, _listed_calls)
-    return calls
+def _mistral_calls(text: str) -> tuple[list[ToolCall], str]:
+    """The calls after one [TOOL_CALLS], and the text after them."""
+    head = _MISTRAL_HEAD.match(text)
+    if head:
+        return _read_json(text[head.end() :], lambda value: [checked_call(head[1], value)])
+    return _read_json(text, _listed_calls)
 
 
 def _listed_calls(value: Any) -> list[ToolCall]:

@@ -103,7 +103,8 @@ def _needs_folds(template: Renderer) -> bool:
     takes_roles = all(probe.takes_role(role) for role in ("system", "developer", "tool"))
     takes_all = takes_roles and probe.takes_system and probe.takes_developer and probe.takes_repeats
     takes_calls = template.tool_format != "plain" and probe.calls.shows_results
-    return not takes_all or not takes_calls or probe.call_form.arguments_as_text or probe.fewest_tools == []
+    has_own_forms = probe.call_form.arguments_as_text or probe.needs_bare_tools or probe.fewest_tools == []
+    return not takes_all or not takes_calls or has_own_forms
 
 
 def _fold_settings(template: Renderer) -> dict[str, Any]:
@@ -117,6 +118,7 @@ def _fold_settings(template: Renderer) -> dict[str, Any]:
         "before_schemas": before_schemas,
         "after_schemas": after_schemas,
         "no_tools": [] if probe.fewest_tools == [] else None,
+        "bare_tools": probe.needs_bare_tools,
         "spelling": asdict(spelling) if spelling else None,
         "arguments_as_text": probe.call_form.arguments_as_text,
         "result_after_call": probe.calls.shows_results,

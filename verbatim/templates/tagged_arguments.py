@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from verbatim.templates.literals import Literals, skip_space, unique_keys
-from verbatim.templates.markup import loose_pattern
+from verbatim.templates.markup import SPACE, loose_pattern
 
 Tools = list[dict[str, Any]]
 
@@ -27,7 +27,7 @@ class TaggedArguments:
     def read(self, text: str, place: int, parameters: dict[str, Any]) -> tuple[dict[str, Any], int]:
         """The arguments from `place` on, and the place after them. `parameters` is the tool's schema."""
         after_key = "|".join(loose_pattern(ending) for ending in (self.after_key, *self.after_other_keys))
-        start = re.compile(rf"{loose_pattern(self.before_key)}\s*([^<>\n\"]{{1,128}}?)\s*({after_key})")
+        start = re.compile(rf"{loose_pattern(self.before_key)}{SPACE}([^<>\n\"]{{1,128}}?){SPACE}({after_key})")
         closer = self.after_value.strip()
         space_before = self.after_key.removeprefix(self.after_key.rstrip())
         space_after = self.after_value.removesuffix(self.after_value.lstrip())

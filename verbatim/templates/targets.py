@@ -6,7 +6,7 @@ The templates that comments name, such as gptoss, are files in the chat_template
 from envs import Message
 from episode import Turn
 from verbatim.templates.message_forms import as_text_message, pop_reasoning
-from verbatim.templates.probe import USER, after
+from verbatim.templates.probe import USER, after, observation
 from verbatim.templates.renderer import SENTINEL, Renderer
 from verbatim.templates.reply_parser import Tools, split_reasoning
 from verbatim.templates.reply_text import PREFILL_KEY, joined_to_prompt, prefill_text, without_prefill, written_text
@@ -28,6 +28,8 @@ def turns_at(template: Renderer, messages: list[Message], places: list[int], too
         else:
             prompt = template.render(history, tools)
             target = _target(template, prompt, history, message, tools)
+        if message.get("tool_calls"):
+            target = _without_afterword(template, target)
         target_ids = template.codec.encode(target, continues=True)
         turns.append(Turn(template.codec.encode(prompt), _ended(template, target_ids, message)))
     return turns
@@ -100,11 +102,14 @@ def _target(template: Renderer, prompt: str, history: list[Message], message: Me
     if is_closed and reasoning:
         return _from_content_on(template, history, message, content, tools)
 
-    whole = template.render([*history, message], tools, add_generation_prompt=False)
+    whole = _finished(template, history, message, tools)
     target = whole.removeprefix(prompt)
     has_block = closer in message["content"] and not is_closed
     keeps_reasoning = template.reply_guard(reasoning).strip() in target and (closer in target or not has_block)
-    if whole.startswith(prompt) and keeps_reasoning:
+    # Nemotron Nano writes a last message after its generation prompt's opener, whatever the message holds.
+    is_open = prompt.rstrip().endswith(opener)
+    closes_block = closer in target and not target.lstrip().startswith(opener)
+    if whole.startswith(prompt) and keeps_reasoning and (closes_block or not is_open):
         return target
 
     # The template drops a finished message's reasoning, or its generation prompt ends in text that such a message
@@ -115,7 +120,7 @@ def _target(template: Renderer, prompt: str, history: list[Message], message: Me
     block = ""
     if has_block and message["content"].endswith(content) and reasoning in message["content"]:
         block = joined_to_prompt(prompt, message["content"].removesuffix(content), opener)
-    elif prompt.rstrip().endswith(opener):
+    elif is_open:
         block = reasoning + marks.closer.strip() + content_opener
     elif reasoning:
         block = marks.opener + reasoning + marks.closer + content_opener
@@ -128,7 +133,7 @@ def _from_content_on(
     """What the template writes for `message` from the start of `content`: that, any calls, and the ending."""
     stand_in = {**message, "content": SENTINEL + content}
     pop_reasoning(stand_in)
-    whole = template.render([*history, stand_in], tools, add_generation_prompt=False)
+    whole = _finished(template, history, stand_in, tools)
     if not message.get("tool_calls"):
         return after(whole, SENTINEL)
     # Command R7B shows no content beside calls, and gemma4 shows it after them.
@@ -137,6 +142,23 @@ def _from_content_on(
         return after(whole, SENTINEL)
     stand_in["content"] = content
     return template.probe.calls.reply_in(template.render([USER, stand_in], tools, add_generation_prompt=False))
+
+
+def _finished(template: Renderer, history: list[Message], message: Message, tools: Tools | None) -> str:
+    """A render in which `message` is one whole turn. What follows its stop token is cut off later."""
+    messages = [*history, message]
+    if message.get("tool_calls") and template.probe.calls.splits_last_message:
+        messages.append(observation("tool"))
+    return template.render(messages, tools, add_generation_prompt=False)
+
+
+def _without_afterword(template: Renderer, target: str) -> str:
+    """Command R+ ends each render with an instruction, and has no stop token between a call and that."""
+    calls = template.probe.calls
+    text_stops_before_it = set(template.codec.encode(calls.ending_of_text)) & set(template.stop_ids)
+    if text_stops_before_it and calls.ending.strip() and not calls.stop:
+        return target.removesuffix(calls.ending)
+    return target
 
 
 def _target_after_prefill(
