@@ -3,7 +3,7 @@
 import json
 import math
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +23,7 @@ class Request:
     seed: int
     temperature: float = 1.0
     top_p: float = 1.0
+    stop: Sequence[str] = ()  # strings that end this reply, besides those of --stop
 
 
 @dataclass
@@ -44,6 +45,15 @@ class Turn(compact_turns.CompactTurn):
 
 
 @dataclass
+class Context:
+    """Where a turn lies in its episode's messages. It saw `messages[start:reply]`, and wrote `messages[reply]`."""
+
+    start: int
+    reply: int
+    tools: list[int] | None = None  # the places of the episode's tools that it saw; None is all of them
+
+
+@dataclass
 class Episode:
     group: int  # episodes of one task share it
     env: str = ""
@@ -56,6 +66,8 @@ class Episode:
     task: dict[str, Any] = field(default_factory=dict)  # the row, with long values cut
     task_id: str = ""  # a hash of the whole row, so it is the same in every step and run
     source: str = ""  # the name of its data set, where there are several
+    # One for each turn, if the episode is not a single conversation. `messages` then holds one after another.
+    contexts: list[Context] = field(default_factory=list)
 
     @property
     def reward(self) -> float:
@@ -74,10 +86,27 @@ class Episode:
         """Whether its reward means anything: the env held up, and the prompt left room for a reply."""
         return bool(self.turns) and not self.failed
 
+    def turn_contexts(self) -> list[Context]:
+        """`contexts`, also for an episode that is a single conversation."""
+        if self.contexts or not self.turns:
+            return list(self.contexts)
+        places = [place for place, message in enumerate(self.messages) if message["role"] == "assistant"]
+        return [Context(0, place) for place in places[-len(self.turns) :]]  # Any before those are examples.
+
+    def conversation(self, context: Context) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        """The messages that a turn saw followed by its reply, and the tools that it saw."""
+        messages = self.messages[context.start : context.reply + 1]
+        if context.tools is None:
+            return messages, self.tools
+        return messages, [self.tools[place] for place in context.tools]
+
     def transcript(self) -> str:
         """The conversation, for people to read."""
         lines = []
-        for message in loggable(self.messages):
+        starts = {context.start for context in self.contexts}
+        for place, message in enumerate(loggable(self.messages)):
+            if place and place in starts:
+                lines.append("--- a new context: the model sees only what follows ---")
             parts = []
             for key, value in message.items():
                 if value and key not in ("role", "content"):
@@ -96,6 +125,7 @@ class Episode:
         record = {"group": self.group, "reward": self.reward, **vars(self)}
         for name in ("messages", "tools", "metrics", "error"):  # An env may have put anything in these.
             record[name] = loggable(record[name])
+        record["contexts"] = [vars(context) for context in self.contexts]
         opening = "{"
         for name, value in record.items():
             yield f"{opening}{json.dumps(name)}: "
@@ -121,7 +151,7 @@ class Episode:
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"contexts": [], **state})
         if "turn_rows" in state:
             self.turns = compact_turns.from_rows(vars(self).pop("turn_rows"), Turn)
 
@@ -136,6 +166,7 @@ class Episode:
         record = json.loads(line)
         del record["reward"]  # it is written for readers, and computed here from the turns
         record["turns"] = [Turn(**turn) for turn in record["turns"]]
+        record["contexts"] = [Context(**context) for context in record.get("contexts", [])]
         return cls(**record)
 
 

@@ -14,12 +14,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from chat_template import ChatTemplate
-from envs import GroupInfo, Limits
+from envs import AgentEnv, GroupInfo, Limits, Step
 from envs.mixing import as_list
 from envs.split import DataRecord
 from envs.start_folder import in_start_folder, remembering_start_folder
 from envs.tasks import DataOptions, Task, content_hash, load_tasks
-from episode import Episode, Request, Turn
+from episode import Context, Episode, Request, Turn
 from verbatim.console import say
 from verbatim.defaults import MAX_RUNNING_EPISODES
 from verbatim.model_files import context_limit, quiet_libraries
@@ -31,7 +31,7 @@ from verbatim.sampling.env_values import checked_messages, checked_step, read_en
 from verbatim.sampling.env_worker import EnvWorker
 from verbatim.sampling.group_rewards import score_group
 from verbatim.sampling.pooled_env import placed
-from verbatim.sampling.raw_prompts import raw_text, refuse_rendered
+from verbatim.sampling.raw_prompts import joined_text, raw_text, refuse_rendered
 from verbatim.sampling.sampler import Sampler
 from verbatim.sampling.scheduler import (  # noqa: F401
     CLOSE_GRACE_SECONDS,
@@ -74,6 +74,7 @@ class RolloutConfig:
     env_processes: int = 0
     raw_prompts: bool = False
     max_running_episodes: int = MAX_RUNNING_EPISODES
+    agent_host: str = "127.0.0.1"
 
 
 def play(job: Job, episode: Episode, worker: EnvWorker, template: ChatTemplate, config: RolloutConfig) -> Play:
@@ -81,11 +82,16 @@ def play(job: Job, episode: Episode, worker: EnvWorker, template: ChatTemplate, 
     make_env = placed(job.task.make_env, config.env_processes)  # on a thread, or in a worker process
     first = yield worker.open(make_env, copy.deepcopy(job.task.row))
     env: Any = worker.env
-    episode.tools, limits = yield worker.call(partial(read_env, env))
+    tools, limits = yield worker.call(partial(read_env, env))
     config = _within(config, limits)
+    if isinstance(env, AgentEnv):
+        from verbatim.sampling.agents.play import play_agent
+
+        return (yield from play_agent(job, episode, worker, template, config))
+    episode.tools = tools
     episode.messages += checked_messages(first, "reset", MAX_OBSERVATION_CHARS)
     messages = episode.messages
-    tools = episode.tools
+    start = 0  # The model sees the messages from here on.
     has_prefill = messages[-1]["role"] == "assistant"  # The first reply then goes on from that message.
     opening = len(messages) - 1 if has_prefill else len(messages)  # This many messages come before the first reply.
     text = raw_text(job.task.row, first, messages) if config.raw_prompts else None
@@ -105,6 +111,8 @@ def play(job: Job, episode: Episode, worker: EnvWorker, template: ChatTemplate, 
         episode.turns.append(turn)
         prefill = messages.pop() if has_prefill else None
         reply, message = template.parse(turn, tools, config.stop, number, prefill)
+        if start:
+            episode.contexts.append(Context(start, reply=len(messages)))
         messages.append(message)
 
         step = checked_step((yield worker.call(partial(env.step, reply))))
@@ -117,18 +125,41 @@ def play(job: Job, episode: Episode, worker: EnvWorker, template: ChatTemplate, 
             episode.stop_reason = "max_turns"
             return
 
+        if step.context is not None:
+            context = checked_messages(step.context, "step", MAX_OBSERVATION_CHARS)
+            start = _end_context(episode, step)
+            messages += context
+            has_prefill = context[-1]["role"] == "assistant"
+            opening = len(context) - 1 if has_prefill else len(context)
+            prompt = template.prompt(context, tools) if text is None else template.raw_prompt(joined_text(context))
+            rewritten = not _extends(prompt, turn)
+            continue
+
         observed = checked_messages(step.observation, "step", MAX_OBSERVATION_CHARS)
         has_prefill = config.retokenize and observed[-1]["role"] == "assistant"  # An appended one is a whole message.
+        rewritten = False
         if config.retokenize:
-            seen = prompt + turn.sampled_ids
-            prompt = template.prompt(messages + observed, tools)
-            rewritten = prompt[: len(seen)] != seen
+            prompt = template.prompt(messages[start:] + observed, tools)
+            rewritten = not _extends(prompt, turn)
         elif config.single_message:
             prompt = template.continued(turn, observed)
         else:
-            prompt = template.appended(turn, messages[:-1], opening, observed, tools, message)
+            prompt = template.appended(turn, messages[start:-1], opening, observed, tools, message)
         messages += observed
     episode.stop_reason = "context"
+
+
+def _extends(prompt: list[int], turn: Turn) -> bool:
+    seen = turn.prompt_ids + turn.sampled_ids
+    return prompt[: len(seen)] == seen
+
+
+def _end_context(episode: Episode, step: Step) -> int:
+    """Keep the record of what the model has seen so far. Returns the place of the new context among the messages."""
+    episode.contexts = episode.turn_contexts()
+    if step.observation:
+        episode.messages += checked_messages(step.observation, "step", MAX_OBSERVATION_CHARS)
+    return len(episode.messages)
 
 
 def play_and_close(
@@ -220,6 +251,7 @@ class Collector:
             env_processes=args.env_processes,
             raw_prompts=args.raw_prompts,
             max_running_episodes=args.max_running_episodes,
+            agent_host=args.agent_host,
         )
         with in_start_folder():
             self.reward_model = self._make_reward_model()
@@ -348,6 +380,8 @@ class Collector:
             return collect([Job(task, 0, ())], self.engine, self.template, no_room)[0]
 
         def prompt_length(episode: Episode) -> int:
+            if not episode.messages:
+                return 0  # An agent writes its own prompts, once it runs.
             text = raw_text(episode.task, None, episode.messages) if self.config.raw_prompts else None
             if text is not None:
                 return len(self.template.raw_prompt(text))

@@ -33,6 +33,7 @@ class Step:
     done: bool = False
     observation: str | list[Message] = ""  # a string is a user message
     metrics: dict[str, float] = field(default_factory=dict)
+    context: list[Message] | None = None  # if given, the next prompt is rendered from these messages alone
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ BUILT_IN = {
     "gsm8k": "gsm8k:Gsm8k",
     "gsm8k_retry": "gsm8k:Gsm8kRetry",
     "math": "math_answer:Math",
+    "command": "command:Command",
     "judge": "judge:Judge",
     "skyrl_gym": "skyrl:SkyrlGym",
     "reasoning_gym": "reasoning:ReasoningGym",

@@ -91,7 +91,7 @@ def _checked_arguments(tool: Callable[..., Any], arguments: dict[str, Any]) -> d
     return {name.removeprefix("argument_"): value for name, value in parsed}
 
 
-def _total(parts: Mapping[str, Any]) -> Any:
+def _total(parts: Mapping[str, Any], method: str = "score") -> Any:
     for name in ("score", "reward"):
         if name in parts:
             return parts[name]
@@ -99,7 +99,7 @@ def _total(parts: Mapping[str, Any]) -> Any:
     if given:
         with suppress(TypeError):
             return sum(given)
-    raise UserError(f"the parts that score() returns must be numbers, not {parts!r:.80}.")
+    raise UserError(f"the parts that {method}() returns must be numbers, not {parts!r:.80}.")
 
 
 class ToolEnv(Env):

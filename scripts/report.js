@@ -115,19 +115,20 @@ function token(text, logprob) {
 }
 
 function showEpisode(run, episode) {
-  // The sampled messages are the assistant's last ones. Any before them are worked examples.
-  const replies = episode.messages.filter((message) => message.role === "assistant");
-  const sampled = episode.turns.length ? replies.slice(-episode.turns.length) : [];
-  const messages = episode.messages.map((message) => {
-    const turn = episode.turns[sampled.indexOf(message)];
-    return make(
+  const messages = episode.messages.flatMap((message, place) => {
+    const number = episode.contexts.findIndex((context) => context.reply === place);
+    const turn = episode.turns[number];
+    const startsContext = place > 0 && episode.contexts.some((context) => context.start === place);
+    const divider = make("div", { className: "rewrite context" }, "A new context: the model sees only what follows.");
+    const shown = make(
       "div",
       { className: turn ? "message sampled" : "message" },
-      note(message.role + (turn ? ` · reward ${short(turn.reward)}` : "")),
+      note(message.role + (turn ? ` · turn ${number + 1} · reward ${short(turn.reward)}` : "")),
       make("div", { className: "reasoning" }, message.reasoning_content ?? message.reasoning ?? message.thinking ?? ""),
       message.content,
       (message.tool_calls ?? []).map((call) => make("div", {}, make("code", {}, JSON.stringify(call.function)))),
     );
+    return startsContext ? [divider, shown] : [shown];
   });
   if (episode.error) messages.push(make("div", { className: "message error" }, episode.error));
   byId("conversation").replaceChildren(note(episode.env), ...messages);

@@ -56,7 +56,8 @@ def spread(files: list[Path], count: int) -> list[Path]:
 
 
 def _shown_episode(episode: Episode) -> dict[str, Any]:
-    return {**vars(episode), "reward": episode.reward, "turns": token_spans(episode)}
+    contexts = [vars(context) for context in episode.turn_contexts()]
+    return {**vars(episode), "reward": episode.reward, "turns": token_spans(episode), "contexts": contexts}
 
 
 def read_episodes(file: Path, limit: int) -> list[dict[str, Any]]:

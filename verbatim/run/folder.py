@@ -38,6 +38,7 @@ MAY_CHANGE = {
     *(
         "max_running_episodes",
         "skip_bad_rows",
+        "agent_host",
         "env_timeout",
         "env_processes",
         "reward_model_url",

@@ -177,6 +177,9 @@ def add_rollout_flags(parser: Parser) -> None:
     add("--env-processes", type=COUNT_OR_ALL, default=0,
         help="Run each episode's env in a worker process, with at most this many calls at once on each rank. "
              "-1 shares out the cores. With 0, only an env that sets own_process runs there.")
+    add("--agent-host", default="127.0.0.1", metavar="ADDRESS",
+        help="The address on which the endpoint for agents listens. Change it only for agents in containers or on "
+             "other hosts: the endpoint has no TLS.")
     add("--reward-model",
         help="A sequence-classification model whose score is added to the last turn's reward.")
     add("--reward-model-weight", type=bounded(float, -1e9, 1e9), default=1.0,
@@ -192,7 +195,7 @@ def add_rollout_flags(parser: Parser) -> None:
     add("--single-message", action="store_true",
         help="Append observations inside one assistant message.")
     add("--max-turns", type=COUNT, default=4,
-        help="The most replies in an episode.")
+        help="The most replies in an episode, or the most calls that an agent may make.")
     add("--max-turn-tokens", type=COUNT, default=256,
         help="The most sampled tokens in a reply.")
     add("--max-context-tokens", type=bounded(int, 2),

@@ -56,7 +56,7 @@ def checked_step(step: Any, method: str = "step") -> Step:
     if not isinstance(reported, Mapping):
         raise UserError(f"the metrics of the env's {method}() must be a dict, not {reported!r:.80}.")
     metrics = {str(name): float(value) for name, value in reported.items() if _is_number(value)}
-    return Step(float(step.reward), done, observation, metrics)
+    return Step(float(step.reward), done, observation, metrics, getattr(step, "context", None))
 
 
 def read_env(env: Env) -> tuple[list[dict[str, Any]], Limits]:

@@ -72,14 +72,14 @@ def _scores_groups(env_class: type[Env]) -> bool:
 
 
 def _replies_of(episode: Episode, template: Reader, stop_strings: Sequence[str]) -> list[Reply]:
-    assistant_messages = [message for message in episode.messages if message["role"] == "assistant"]
-    own_messages = assistant_messages[-len(episode.turns) :]  # Any before those are examples in the prompt.
     replies = []
-    for number, (turn, message) in enumerate(zip(episode.turns, own_messages, strict=True)):
+    for number, (turn, context) in enumerate(zip(episode.turns, episode.turn_contexts(), strict=True)):
+        messages, tools = episode.conversation(context)
+        message = messages[-1]
         prefill = None
         if "prefill" in message:
             prefill = {"role": "assistant", "content": message["prefill"]}
-        reply, _ = template.parse(turn.lazy_copy(), episode.tools, stop_strings, number, prefill)
+        reply, _ = template.parse(turn.lazy_copy(), tools, stop_strings, number, prefill)
         replies.append(reply)
     return replies
 
@@ -93,6 +93,7 @@ def _copy_of(episode: Episode) -> Episode:
         tools=copy_nested(episode.tools),
         metrics=dict(episode.metrics),
         task=copy_nested(episode.task),
+        contexts=copy.deepcopy(episode.contexts),
     )
 
 

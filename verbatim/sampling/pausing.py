@@ -1,6 +1,5 @@
 """Pausing the replies that are under way for an update, and going on with them under the new weights."""
 
-import bisect
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,6 +8,7 @@ from envs.tasks import content_hash
 from episode import Request, Turn
 from verbatim.model_files import load_tokenizer
 from verbatim.sampling.engine_base import Engine, Requests
+from verbatim.sampling.stop_strings import length_at_stop
 from verbatim.stamp import Stamp
 
 
@@ -85,24 +85,18 @@ class PausingEngine:
 
     def _joined(self, reply: _Reply, last_part: Turn) -> Turn:
         reply.add(last_part)
-        stop = self._length_at_stop_string(reply.sampled_ids)
+        stop = self._length_at_stop_string(reply)
         if stop is None:
             return reply.as_turn(len(reply.sampled_ids), last_part.finish_reason)
         return reply.as_turn(stop, "stop")
 
-    def _length_at_stop_string(self, ids: list[int]) -> int | None:
+    def _length_at_stop_string(self, reply: _Reply) -> int | None:
         """The engine sees one part at a time, so it samples on past a stop string that lies across a join."""
         config = getattr(self._engine, "config", None)
-        if config is None or not config.stop_strings:
+        stop_strings = [*config.stop_strings, *reply.request.stop] if config else []
+        if not stop_strings:
             return None
-
-        def has_stopped(length: int) -> bool:
-            text = self._tokenizer.decode(ids[:length])
-            return any(stop in text for stop in config.stop_strings)
-
-        if not has_stopped(len(ids)):
-            return None
-        return bisect.bisect_left(range(len(ids) + 1), True, key=has_stopped)
+        return length_at_stop(self._tokenizer, reply.sampled_ids, stop_strings)
 
     @cached_property
     def _tokenizer(self) -> Any:

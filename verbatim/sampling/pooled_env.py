@@ -9,8 +9,9 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
-from envs import Env, Reply, Step, ToolEnv
+from envs import AgentEnv, Endpoint, Env, Reply, Step, ToolEnv
 from envs.base import Row
+from envs.calls import Call, current_call
 from envs.loading import load, name_of
 from envs.pool import Pool, Worker
 from envs.tools import tool_schema
@@ -28,7 +29,9 @@ def placed(make_env: Callable[[], Env], processes: int) -> Callable[[], Env]:
         return make_env
     size = processes if processes > 0 else None
     source = _source_of(factory.func)
-    return partial(_PooledEnv, _pool(source, size), partial(_open, source, factory.args, factory.keywords))
+    is_agent = isinstance(factory.func, type) and issubclass(factory.func, AgentEnv)
+    stand_in = _PooledAgent if is_agent else _PooledEnv
+    return partial(stand_in, _pool(source, size), partial(_open, source, factory.args, factory.keywords))
 
 
 def _source_of(env_class: Callable[..., Env]) -> str | bytes:
@@ -80,6 +83,15 @@ class _PooledEnv(Env):
             worker.end()
 
 
+class _PooledAgent(_PooledEnv, AgentEnv):
+    def run(self, task: Row, endpoint: Endpoint) -> Any:
+        """It takes no slot. An agent mostly waits for the engine, which under --batched waits for all the others."""
+        assert self._worker
+        call = current_call.get() or Call()
+        with self._lock, call.uninterrupted():
+            return self._worker.run(partial(_run_agent, task, endpoint), call)
+
+
 # The rest of this file runs in the pool's processes.
 
 _env: Any = None
@@ -111,6 +123,10 @@ def _step(reply: Reply) -> Any:
     return _then(_env.step(reply), _plain_step)
 
 
+def _run_agent(task: Row, endpoint: Endpoint) -> Any:
+    return _then(_env.run(task, endpoint), lambda reward: reward)
+
+
 def _close() -> Any:
     if _env is None:
         return None
@@ -118,6 +134,8 @@ def _close() -> Any:
 
 
 def _opening(messages: Any) -> tuple[Any, Any]:
+    if isinstance(_env, AgentEnv):
+        return [], read_env(_env)
     return checked_messages(messages, "reset", sys.maxsize), read_env(_env)
 
 
@@ -126,8 +144,12 @@ def _plain_step(value: Any) -> Step:
     step = checked_step(value)
     if step.done:
         step.observation = ""
+        step.context = None
+    if step.context is not None:
+        step.context = checked_messages(step.context, "step", sys.maxsize)
     with suppress(UserError):  # The rollout raises it, if it comes to need the observation.
-        step.observation = checked_messages(step.observation, "step", sys.maxsize)
+        if step.observation:
+            step.observation = checked_messages(step.observation, "step", sys.maxsize)
     return step
 
 

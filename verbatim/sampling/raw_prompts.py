@@ -13,6 +13,10 @@ def raw_text(row: Any, returned_by_reset: Any, messages: list[Message]) -> str |
     row_has_string = isinstance(row, dict) and isinstance(prompt_identity(row), str)
     if not (row_has_string or isinstance(returned_by_reset, str)):
         return None
+    return joined_text(messages)
+
+
+def joined_text(messages: list[Message]) -> str:
     text = messages[0]["content"]
     for message in messages[1:]:  # A row may also have a system prompt, or a prefill.
         separator = "" if message["role"] == "assistant" else "\n\n"

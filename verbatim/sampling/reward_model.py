@@ -49,11 +49,15 @@ class RewardModel:
 
     def encode(self, episode: Episode) -> list[int]:
         """The messages under the reward model's own template, or as "role: content" lines if it has none."""
+        messages = episode.messages
+        tools = episode.tools
+        if episode.contexts:
+            messages, tools = episode.conversation(episode.contexts[-1])  # The score goes to the last turn.
         if self.template:
-            text = self.template.render(episode.messages, episode.tools, add_generation_prompt=False)
+            text = self.template.render(messages, tools, add_generation_prompt=False)
             ids = self.template.codec.encode(text)
         else:
-            text = "\n".join(f"{message['role']}: {message['content']}" for message in episode.messages)
+            text = "\n".join(f"{message['role']}: {message['content']}" for message in messages)
             text = text.encode(errors="replace").decode()  # Tokenizers reject a lone surrogate.
             ids = self.tokenizer.encode(text, split_special_tokens=True)
         is_too_long = len(ids) > self.max_tokens

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from envs import Env
+from envs.agent import _without_keys
 from envs.tasks import Task
 from episode import Episode, Request, Turn
 from verbatim.compact_turns import compact
@@ -37,9 +38,21 @@ class EnvTimeout(Exception):
     """It is thrown into an episode whose env call has passed its deadline."""
 
 
+@dataclass
+class AnyOf:
+    """Start `requests`, and wait only until `future` is done or any request that was started this way is.
+
+    The episode is sent the turns that have finished, by their numbers. The env's newest call goes on meanwhile, and
+    it is that call which can time out.
+    """
+
+    requests: dict[int, Request]  # By a number that the episode uses once.
+    future: Future[Any]
+
+
 # An episode is a generator. It yields what it waits for, and is sent the result:
 # a turn for a request, a list of turns for a list of requests, and the env's answer for the future of an env call.
-Play = Generator[Request | list[Request] | Future[Any], Any, None]
+Play = Generator[Request | list[Request] | Future[Any] | AnyOf, Any, None]
 StartPlay = Callable[[Job, Episode, EnvWorker], Play]
 # It runs like an episode, once a group's own have finished. It gets the first job, the episodes and one of the envs.
 FinishGroup = Callable[[Job, list[Episode], Env | None, EnvWorker], Play]
@@ -54,8 +67,8 @@ def is_env_failure(error: BaseException, worker: EnvWorker) -> bool:
 
 def describe_failure(error: BaseException) -> str:
     if isinstance(error, UserError | EnvTimeout):
-        return str(error)
-    return "".join(traceback.format_exception(error)).strip()
+        return _without_keys(str(error))
+    return _without_keys("".join(traceback.format_exception(error)).strip())
 
 
 @dataclass
@@ -79,6 +92,8 @@ class _Player:
     request_ids: list[int] = field(default_factory=list)  # The requests that it waits for.
     turns: dict[int, Turn] = field(default_factory=dict)  # Those of them that are answered.
     wants_list: bool = False
+    any_of: AnyOf | None = None  # It is set while the episode waits in that way.
+    started_ids: set[int] = field(default_factory=set)  # The requests of such waits that have not finished.
 
 
 @dataclass
@@ -112,6 +127,7 @@ class Scheduler:
         self._next_number = 0
         self._players: dict[int, _Player] = {}  # By number.
         self._unsent: dict[int, Request] = {}  # By id.
+        self._unwanted: set[int] = set()  # Requests in the engine whose episodes have gone on without them.
         self._calls: dict[Future[Any], _EnvCall] = {}
         self._next_deadline = math.inf  # No call is overdue before this.
         self._returned: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()  # Envs' threads fill this.
@@ -119,11 +135,11 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._players or self._finished)
+        return bool(self._players or self._finished or self._unwanted)
 
     def add(self, jobs: list[Job], start_play: StartPlay, finish_group: FinishGroup | None = None) -> list[Episode]:
         """Start whole groups. Returns an episode for each job, which is filled in as it is played."""
-        if not self._players:
+        if not self._players and not self._unwanted:
             self._next_number = 0
         groups: dict[int, _Group] = {}
         episodes = []
@@ -168,6 +184,7 @@ class Scheduler:
         self._queued.clear()
         self._players.clear()
         self._unsent.clear()
+        self._unwanted.clear()
         self._calls.clear()
         self._finished.clear()
         wait(closing, timeout=CLOSE_GRACE_SECONDS)
@@ -190,7 +207,9 @@ class Scheduler:
             if call is None:
                 continue  # It has already timed out.
             error = future.exception()
-            if error is None:
+            if call.player.any_of:
+                self._resume(call.player, {})
+            elif error is None:
                 self._resume(call.player, future.result())
             else:
                 self._resume(call.player, error=error)
@@ -213,9 +232,10 @@ class Scheduler:
         self._next_deadline = min((call.deadline for call in self._calls.values()), default=math.inf)
 
     def _may_send(self) -> bool:
-        if self._batched and (self._calls or self.engine.running):
-            return False
-        return bool(self._unsent)
+        if not self._batched or not self._unsent:
+            return bool(self._unsent)
+        all_have_asked = all(call.player.started_ids for call in self._calls.values())
+        return all_have_asked and not self.engine.running
 
     def _step_engine(self) -> None:
         requests = {}
@@ -227,7 +247,15 @@ class Scheduler:
                 self._deliver(request_id, turn)
 
     def _deliver(self, request_id: int, turn: Turn) -> None:
+        if request_id in self._unwanted:
+            self._unwanted.remove(request_id)
+            return
         player = self._players[request_id % _MAX_EPISODES]
+        if player.any_of:
+            player.started_ids.remove(request_id)
+            del self._calls[player.any_of.future]
+            self._resume(player, {request_id // _MAX_EPISODES: turn})
+            return
         player.turns[request_id] = turn
         if len(player.turns) < len(player.request_ids):
             return
@@ -239,19 +267,42 @@ class Scheduler:
         try:
             awaited = player.play.send(result) if error is None else player.play.throw(error)
         except StopIteration:
+            self._drop_started(player)
             self._finish(player)
             return
+        if isinstance(awaited, AnyOf):
+            self._start_and_wait(player, awaited)
+            return
+        self._drop_started(player)
         if isinstance(awaited, Future):
-            deadline = time.monotonic() + self._env_timeout
-            self._calls[awaited] = _EnvCall(player, deadline)
-            self._next_deadline = min(self._next_deadline, deadline)
-            awaited.add_done_callback(self._returned.put)
+            self._wait_for(player, awaited, self._env_timeout)
         elif isinstance(awaited, Request):
             self._queue(player, [awaited], wants_list=False)
         elif awaited:
             self._queue(player, awaited, wants_list=True)
         else:
             self._resume(player, [])
+
+    def _wait_for(self, player: _Player, future: Future[Any], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        self._calls[future] = _EnvCall(player, deadline)
+        self._next_deadline = min(self._next_deadline, deadline)
+        future.add_done_callback(self._returned.put)
+
+    def _start_and_wait(self, player: _Player, any_of: AnyOf) -> None:
+        player.any_of = any_of
+        for number, request in any_of.requests.items():
+            request_id = player.number + number * _MAX_EPISODES
+            player.started_ids.add(request_id)
+            self._unsent[request_id] = request
+        self._wait_for(player, any_of.future, player.worker.seconds_left(self._env_timeout))
+
+    def _drop_started(self, player: _Player) -> None:
+        player.any_of = None
+        while player.started_ids:
+            request_id = player.started_ids.pop()
+            if self._unsent.pop(request_id, None) is None:
+                self._unwanted.add(request_id)
 
     def _queue(self, player: _Player, requests: list[Request], wants_list: bool) -> None:
         if player.episode:

@@ -13,6 +13,7 @@ from verbatim.multimodal import auto_class, tower_names
 from verbatim.ranks import Ranks
 from verbatim.sampling.engine_base import Engine, EngineConfig, Requests, Samples, Weights
 from verbatim.sampling.receipt import Receipt
+from verbatim.sampling.stop_strings import has_just_stopped
 from verbatim.stamp import Stamp
 
 
@@ -113,14 +114,18 @@ class TransformersEngine(Engine):
         id, logprob = _sample(logits, row.request, row.generator)
         row.sampled_ids.append(id)
         row.logprobs.append(logprob)
-        if self._stops(row.sampled_ids):
+        if self._stops(row):
             row.finish_reason = "stop"
         elif len(row.sampled_ids) == row.request.max_tokens:
             row.finish_reason = "length"
 
-    def _stops(self, ids: list[int]) -> bool:
-        text = self.tokenizer.decode(ids) if self.tokenizer else ""
-        return ids[-1] in self.config.stop_ids or any(stop in text for stop in self.config.stop_strings)
+    def _stops(self, row: _Row) -> bool:
+        if row.sampled_ids[-1] in self.config.stop_ids:
+            return True
+        stop_strings = [*self.config.stop_strings, *row.request.stop]
+        if stop_strings and self.tokenizer is None:
+            self.tokenizer = load_tokenizer(self.config.model)
+        return bool(stop_strings) and has_just_stopped(self.tokenizer, row.sampled_ids, stop_strings)
 
     def _load(self, weights: Weights) -> None:
         own = self.model.to(self.device).state_dict()

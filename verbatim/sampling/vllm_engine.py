@@ -2,14 +2,17 @@
 
 import gc
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from episode import Request
+from verbatim.model_files import load_tokenizer
 from verbatim.ranks import Ranks
 from verbatim.sampling.engine_base import Engine, EngineConfig, Requests, Samples, Weights
 from verbatim.sampling.receipt import Receipt
+from verbatim.sampling.stop_strings import has_just_stopped
 from verbatim.sampling.vllm_start import start_llm
 from verbatim.sampling.vllm_weights import reload_weights
 from verbatim.stamp import Stamp
@@ -46,18 +49,46 @@ class VllmEngine(Engine):
                 temperature = self._temperatures.pop(output.request_id)
                 self._stamps[int(output.request_id)] = Stamp.of(output.prompt_token_ids, sample.token_ids, temperature)
                 finished[int(output.request_id)] = (list(sample.token_ids), logprobs, sample.finish_reason)
+        if any(request.stop for request in self.running.values()):
+            self._end_at_own_stop_strings(finished)
         return finished
 
+    def _end_at_own_stop_strings(self, finished: Samples) -> None:
+        """vLLM starts without a tokenizer unless --stop needs one, so an agent's stop strings are looked for here."""
+
+        def has_stopped(request_id: int, ids: list[int]) -> bool:
+            stop_strings = self.running[request_id].stop
+            return bool(stop_strings) and has_just_stopped(self._tokenizer, ids, stop_strings)
+
+        for request_id, (ids, logprobs, _) in finished.items():
+            if has_stopped(request_id, ids):
+                finished[request_id] = (ids, logprobs, "stop")
+        for request_id, state in self._request_states().items():
+            if has_stopped(request_id, state.detokenizer.output_token_ids):
+                finished[request_id] = self._sample_so_far(request_id, state, "stop")
+                self.llm.llm_engine.abort_request([str(request_id)])
+                del self._temperatures[str(request_id)]
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self.config.model)
+
     def _unfinished_samples(self) -> Samples:
-        """vLLM returns nothing for a request that is aborted, so this reads its record of each."""
         samples: Samples = {}
-        for state in self.llm.llm_engine.output_processor.request_states.values():
-            ids = list(state.detokenizer.output_token_ids)
-            if ids:
-                request_id = int(state.external_req_id)
-                samples[request_id] = (ids, list(state.logprobs_processor.logprobs.logprobs), "paused")
-                self._stamps[request_id] = Stamp.of(state.prompt_token_ids, ids, state.temperature)
+        for request_id, state in self._request_states().items():
+            if state.detokenizer.output_token_ids:
+                samples[request_id] = self._sample_so_far(request_id, state, "paused")
         return samples
+
+    def _request_states(self) -> dict[int, Any]:
+        """vLLM returns nothing for a request that is aborted, so what it has sampled is read from these."""
+        states = self.llm.llm_engine.output_processor.request_states.values()
+        return {int(state.external_req_id): state for state in states}
+
+    def _sample_so_far(self, request_id: int, state: Any, reason: str) -> tuple[list[int], list[float], str]:
+        ids = list(state.detokenizer.output_token_ids)
+        self._stamps[request_id] = Stamp.of(state.prompt_token_ids, ids, state.temperature)
+        return ids, list(state.logprobs_processor.logprobs.logprobs), reason
 
     def _sampling_parameters(self, request: Request) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams

@@ -17,7 +17,7 @@ from envs.tasks import batch_positions, content_hash, sample_positions
 from episode import Episode, Turn
 from verbatim.step_files import files_by_step
 from verbatim.templates import examples
-from verbatim.templates.examples import Example, is_logged_episode, read_example, task_hash
+from verbatim.templates.examples import Example, is_logged_episode, read_examples, task_hash
 from verbatim.templates.renderer import Renderer
 from verbatim.templates.reply_text import joined_message
 from verbatim.templates.targets import has_reasoning, raw_turns_at, turns_at, turns_thinking_off
@@ -97,7 +97,7 @@ class Conversations:
                 try:
                     if not _is_wanted(row, self._min_reward):
                         continue
-                    example = self._example(row)
+                    row_examples = self._examples(row)
                     task_hashes.append(task_hash(row))
                 except (ValueError, UserError) as error:
                     problems.append(f"{rows.where(index)}: {str(error).rstrip('.')}.")
@@ -105,7 +105,7 @@ class Conversations:
                         raise UserError(f"{problems[0]} To leave such rows out, pass --skip-bad-rows.") from None
                     continue
                 indices.append(start + index)
-                if self._loses_reasoning(example):
+                if any(map(self._loses_reasoning, row_examples)):
                     reasoning_lost += 1
 
         if problems and not indices:
@@ -124,11 +124,14 @@ class Conversations:
         record.note_rows(flag, self.source, np.array(row_hashes, np.uint64))
         return np.array(indices), np.array(task_hashes, np.uint64)
 
-    def _example(self, row: Row) -> Example:
+    def _examples(self, row: Row) -> list[Example]:
         """The row as it will be trained. It raises if the template cannot show it."""
-        example = read_example(row)
+        row_examples = read_examples(row)
         if self.last_only:
-            example.places = example.places[-1:]
+            row_examples = [replace(row_examples[-1], places=row_examples[-1].places[-1:])]
+        return [self._checked(example) for example in row_examples]
+
+    def _checked(self, example: Example) -> Example:
         for place in reversed(example.prefills):
             example = self._with_prefill_joined(example, place)
 
@@ -180,13 +183,16 @@ class Conversations:
         part = bisect.bisect_right(self.starts, row_number) - 1
         rows = self.parts[part]
         index = row_number - self.starts[part]
-        example = self._example(rows[index])
+        turns = []
         try:
-            if self._is_raw(example):
-                return raw_turns_at(self.template, example.messages, example.places)
-            return turns_at(self.template, example.messages, example.places, example.tools)
+            for example in self._examples(rows[index]):
+                if self._is_raw(example):
+                    turns += raw_turns_at(self.template, example.messages, example.places)
+                else:
+                    turns += turns_at(self.template, example.messages, example.places, example.tools)
         except UserError as error:
             raise UserError(f"{rows.where(index)}: {error}") from None
+        return turns
 
 
 class MixedConversations:

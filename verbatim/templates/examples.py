@@ -31,6 +31,25 @@ def is_logged_episode(row: Row) -> bool:
     return "stop_reason" in row and "turns" in row
 
 
+def read_examples(row: Row) -> list[Example]:
+    """One for each conversation of a logged episode that has several, and else one. The last turn's comes last."""
+    if not is_logged_episode(row) or not row.get("contexts"):
+        return [read_example(row)]
+    by_start: dict[int, list[Row]] = {}
+    for context in row["contexts"]:
+        by_start[context["start"]] = [*by_start.pop(context["start"], []), context]
+
+    examples = []
+    for start, contexts in by_start.items():
+        tools = tools_of(row)
+        if contexts[-1].get("tools") is not None:
+            tools = [tools[place] for place in contexts[-1]["tools"]]
+        messages = [as_text_message(message) for message in row["messages"][start : contexts[-1]["reply"] + 1]]
+        places = [context["reply"] - start for context in contexts]
+        examples.append(Example(messages, tools, places, text_prompt=_logged_text_prompt(row, messages[: places[0]])))
+    return examples
+
+
 def read_example(row: Row) -> Example:
     """Raises ValueError or UserError for a row that cannot be trained as it asks."""
     if find(row, ("label",)) is False:
@@ -81,6 +100,8 @@ def task_hash(row: Row) -> int:
         return content_hash(prompt_identity(row))
     messages = [as_text_message(message) for message in row["messages"]]
     places = _assistant_places(messages)
+    if is_logged_episode(row) and row.get("contexts"):
+        return content_hash(row.get("task_id") or messages[: row["contexts"][0]["reply"]])
     if is_logged_episode(row):
         places = places[-len(row["turns"]) :]
     for place in places:

@@ -1,0 +1,96 @@
+"""An agent that is any program, in any language or venv."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from contextlib import suppress
+from typing import IO, Any
+
+from envs.agent import AgentEnv, Endpoint
+from envs.base import Row
+from verbatim.user_error import UserError
+
+_TAIL_BYTES = 64 * 1024  # Only the end of the program's output is read.
+_ERROR_CHARS = 4000
+_POLL_SECONDS = 0.1
+# A program that uses torch would otherwise take itself for one of our ranks.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+class Command(AgentEnv):
+    """The program gets the task as JSON on its standard input. Its last line of output is the reward.
+
+    `command` is a list of words, or a string that is split as a shell would split it. No shell runs.
+    """
+
+    def __init__(self, command: str | list[str]) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._words = shlex.split(command) if isinstance(command, str) else command
+        if not isinstance(self._words, list) or not self._words or not all(isinstance(w, str) for w in self._words):
+            raise UserError(f'"command" must be a string or a list of strings, not {command!r:.80}.')
+        if shutil.which(self._words[0]) is None:
+            raise UserError(f'"command" starts with {self._words[0]}, which is not a program that can be run here.')
+
+    def run(self, task: Row, endpoint: Endpoint) -> Any:
+        # Files never fill up as pipes do, and no child that is left behind can keep us waiting for their end.
+        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+            given.write(json.dumps(task, default=str).encode() + b"\n")
+            given.seek(0)
+            process = subprocess.Popen(
+                self._words, stdin=given, stdout=output, stderr=errors, env=_variables(endpoint), start_new_session=True
+            )
+            self._process = process
+            try:
+                while process.returncode is None:
+                    with suppress(subprocess.TimeoutExpired):  # A timeout can interrupt this thread only in Python.
+                        process.wait(_POLL_SECONDS)
+            finally:
+                self.close()
+            if process.returncode:
+                last_words = _tail(errors)[-_ERROR_CHARS:]
+                raise UserError(f"the command ended with status {process.returncode}.\n{last_words}".strip())
+            return _reward_in(_tail(output))
+
+    def close(self) -> None:
+        """End the program and all that it started."""
+        process = self._process
+        if process is None:
+            return
+        with suppress(ProcessLookupError, PermissionError):  # macOS raises the second for a group that has ended.
+            os.killpg(process.pid, signal.SIGKILL)
+        self._process = None
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(1)
+
+
+def _variables(endpoint: Endpoint) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
+    return {
+        "OPENAI_AGENTS_DISABLE_TRACING": "1",  # That library would otherwise upload each episode to OpenAI.
+        **inherited,
+        "OPENAI_BASE_URL": endpoint.base_url,
+        "OPENAI_API_BASE": endpoint.base_url,  # LangChain and LiteLLM read this name first.
+        "OPENAI_API_KEY": endpoint.api_key,
+        "OPENAI_MODEL": endpoint.model,
+    }
+
+
+def _tail(file: IO[bytes]) -> str:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(0, size - _TAIL_BYTES))
+    return file.read().decode(errors="replace").strip()
+
+
+def _reward_in(output: str) -> Any:
+    line = output.rpartition("\n")[2]
+    with suppress(ValueError):
+        return float(line)
+    with suppress(ValueError, RecursionError):
+        parts = json.loads(line)
+        if isinstance(parts, dict):
+            return parts
+    raise UserError(f"the command's last line must be a number or a JSON object of numbers, not {line!r:.80}.")

@@ -1,0 +1,141 @@
+"""The HTTP server that agents call. There is one in each process, on a thread of its own."""
+
+import asyncio
+import hashlib
+import json
+import os
+import socket
+import threading
+import urllib.request
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from types import ModuleType
+from typing import Any
+
+from aiohttp import web
+from openai.types import Model
+
+from envs.agent import Endpoint, _without_keys
+from envs.pool import _allow_many_open_files
+from verbatim.sampling.agents import chat_api, responses_api
+from verbatim.sampling.agents.calls import MODEL_NAME, Refusal
+from verbatim.sampling.agents.line import Line, episode_over
+from verbatim.user_error import UserError
+
+MAX_REQUEST_BYTES = 16 * 2**20
+_BACKLOG = 4096  # All of a step's agents connect at once.
+_LINE = web.RequestKey("line", Line)
+
+
+@cache
+def server_on(host: str) -> "Server":
+    return Server(host)
+
+
+class Server:
+    def __init__(self, host: str) -> None:
+        self._lines: dict[str, Line] = {}  # By key.
+        _allow_many_open_files()
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            listener = socket.create_server((host, 0), family=family, backlog=_BACKLOG)
+        except OSError as error:
+            raise UserError(f"cannot listen on --agent-host {host}: {error.strerror}.") from None
+        name = socket.gethostname() if host in ("", "0.0.0.0", "::") else host
+        _bypass_proxy(name)
+        address = f"[{name}]" if ":" in name else name
+        self.base_url = f"http://{address}:{listener.getsockname()[1]}/v1"
+
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=loop.run_forever, daemon=True, name="endpoint").start()
+        asyncio.run_coroutine_threadsafe(self._listen(listener), loop).result()
+
+    @contextmanager
+    def opened(self, line: Line) -> Iterator[Endpoint]:
+        """The line's key is taken for as long as this lasts."""
+        self._lines[line.key] = line
+        try:
+            yield Endpoint(self.base_url, line.key, MODEL_NAME)
+        finally:
+            del self._lines[line.key]
+            line.close()
+
+    async def _listen(self, listener: socket.socket) -> None:
+        app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
+        app.router.add_post("/v1/chat/completions", partial(_answer, chat_api))
+        app.router.add_post("/v1/responses", partial(_answer, responses_api))
+        app.router.add_get("/v1/models", _list_models)
+        app.router.add_get(f"/v1/models/{MODEL_NAME}", _show_model)
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Callable[[web.Request], Awaitable[Any]]) -> Any:
+        """Checks the key before the body is read, and gives each error OpenAI's shape."""
+        try:
+            _, _, key = request.headers.get("Authorization", "").partition(" ")
+            line = self._lines.get(key)
+            if line is None:
+                raise episode_over()
+            request[_LINE] = line
+            with line.clock.paused():
+                return await handler(request)
+        except Refusal as error:
+            refusal = error
+        except web.HTTPRequestEntityTooLarge:
+            refusal = Refusal(f"the request is over {MAX_REQUEST_BYTES:,} bytes.", "request_too_large", status=413)
+        except web.HTTPException as error:
+            refusal = Refusal(f"{error.reason}: {request.method} {request.path}", "unknown_url", status=error.status)
+        except RecursionError:
+            refusal = Refusal("the request is nested too deeply.")
+        return web.json_response(refusal.as_json(), status=refusal.status)
+
+
+async def _answer(api: ModuleType, request: web.Request) -> web.Response:
+    line = request[_LINE]
+    data = await request.read()
+    try:
+        # A tool may have printed the agent's variables. The key must not reach a prompt, since prompts are logged.
+        body = json.loads(_without_keys(data.decode()))
+    except ValueError as error:
+        raise Refusal(f"the request is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise Refusal("the request must be a JSON object.")
+
+    # OpenAI's clients number their tries. Others may name each request, and send that name again.
+    request_name = request.headers.get("Idempotency-Key", "")
+    is_retry = bool(request_name) or request.headers.get("x-stainless-retry-count", "0") != "0"
+    digest = hashlib.sha256(f"{request.path} {request_name!r} ".encode() + data).digest()
+    asked = line.ask(api.read_call(body), digest, is_retry)
+    try:
+        outcome = await asyncio.shield(asyncio.wrap_future(asked.outcome))
+    except asyncio.CancelledError:
+        asked.was_abandoned = True
+        raise
+    if isinstance(outcome, Refusal):
+        raise outcome
+    if body.get("stream"):
+        return web.Response(text="".join(api.events(outcome, body)), content_type="text/event-stream")
+    return web.json_response(api.response(outcome, body))
+
+
+def _model() -> dict[str, Any]:
+    return Model(id=MODEL_NAME, object="model", created=0, owned_by="verbatim-rl").to_dict()
+
+
+async def _list_models(request: web.Request) -> web.Response:
+    return web.json_response({"object": "list", "data": [_model()]})
+
+
+async def _show_model(request: web.Request) -> web.Response:
+    return web.json_response(_model())
+
+
+def _bypass_proxy(host: str) -> None:
+    """Clients obey HTTP_PROXY even for loopback, which would send each prompt and its key to the proxy."""
+    proxies = urllib.request.getproxies_environment()
+    if proxies.keys() & {"http", "all"} and proxies.get("no") != "*":
+        hosts = ",".join(filter(None, [proxies.get("no"), host]))
+        os.environ.update(no_proxy=hosts, NO_PROXY=hosts)
