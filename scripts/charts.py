@@ -30,3 +30,18 @@ SECTIONS = {
     ],
     "Speed": [Chart("Seconds per phase", ["time/rollout", "time/update", "time/sync"])],
 }
+
+
+def env_charts(logged: set[str]) -> list[Chart]:
+    """One for each of the envs' own metrics among the `logged` names, in training and in evaluation."""
+    names = {name.removeprefix("eval/") for name in logged if name.startswith(("env/", "eval/env/"))}
+    has_one_env = len([name for name in names if name.endswith("/reward")]) == 1
+    charts = []
+    for name in sorted(names):
+        parent, key = name.rsplit("/", 1)
+        is_count = key == "count" and parent in names
+        is_derived = key == "reward_stderr" or key.startswith("pass@")
+        repeats_reward = key == "reward" and has_one_env
+        if not (is_count or is_derived or repeats_reward):
+            charts.append(Chart(name, [name, f"eval/{name}"]))
+    return charts

@@ -3,24 +3,44 @@
 python scripts/report.py runs/first runs/second --out report.html
 """
 
-import json
+import math
 import os
 import re
 import sys
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from charts import SECTIONS
+from charts import SECTIONS, env_charts
+from report_outcomes import EVALUATED, task_scores, uses_in_step, without_ids
+from report_pictures import picture_hashes, read_picture
+from report_size import fitted, script_json
+from report_tokens import TokenTexts, token_ids
 
 from episode import Episode
-from verbatim.model_files import fetch, load_tokenizer, quiet_libraries
+from verbatim.model_files import quiet_libraries
 from verbatim.run.folder import commit_to_resume, read_config, read_metrics, write_atomically
-from verbatim.run.shared_flags import COUNT_OR_ALL, make_parser
+from verbatim.run.shared_flags import COUNT_OR_ALL, POSITIVE, make_parser
 from verbatim.step_files import files_by_step
 from verbatim.user_error import UserError, run_script
+
+_USUAL_MAX_MB = 20
+_MAX_ENV_CHARTS = 24  # An env may log hundreds of metrics. The page's menu has them all.
+# They are joined into one script, in this order.
+_SCRIPTS = (
+    "report_common.js",
+    "report_runs.js",
+    "report_charts.js",
+    "report_conversation.js",
+    "report_tokens.js",
+    "report_episodes.js",
+    "report_tasks.js",
+    "report.js",
+)
 
 
 def token_spans(episode: Episode) -> list[dict[str, Any]]:
@@ -57,88 +77,128 @@ def spread(files: list[Path], count: int) -> list[Path]:
 
 def _shown_episode(episode: Episode) -> dict[str, Any]:
     contexts = [vars(context) for context in episode.turn_contexts()]
-    return {**vars(episode), "reward": episode.reward, "turns": token_spans(episode), "contexts": contexts}
+    return {
+        **vars(episode),
+        "reward": episode.reward,
+        "scored": episode.usable,
+        "turns": token_spans(episode),
+        "contexts": contexts,
+    }
 
 
-def read_episodes(file: Path, limit: int) -> list[dict[str, Any]]:
+def _episodes_in(file: Path) -> Iterator[Episode]:
+    """One at a time, since every turn of a line holds its whole prompt."""
     try:
-        lines = file.read_text().splitlines()
-        if limit >= 0:
-            lines = lines[:limit]
-        return [_shown_episode(Episode.from_json(line)) for line in lines]
+        with file.open() as lines:
+            for line in lines:
+                yield Episode.from_json(line)
     except (ValueError, LookupError, TypeError) as error:
         raise UserError(f"{file} holds a line that is no episode ({error}). Mend or remove the file.") from None
 
 
+def read_episodes(file: Path, limit: int) -> list[dict[str, Any]]:
+    episodes = islice(_episodes_in(file), limit if limit >= 0 else None)
+    return [_shown_episode(episode) for episode in episodes]
+
+
+@dataclass
+class _EpisodeFile:
+    shown: list[dict[str, Any]]  # the first episodes, as the page needs them
+    logged: list[Episode]  # all of them, without their ids
+
+
+def _read_file(file: Path, limit: int) -> _EpisodeFile:
+    content = _EpisodeFile(shown=[], logged=[])
+    for episode in _episodes_in(file):
+        if limit < 0 or len(content.shown) < limit:
+            content.shown.append(_shown_episode(episode))
+        content.logged.append(without_ids(episode))
+    return content
+
+
 def token_texts(ids: set[int], model: str, commit: str | None = None) -> dict[int, str]:
-    try:
-        tokenizer = load_tokenizer(fetch(model, weights=False, commit=commit))
-    except UserError as error:
-        raise UserError(f"the token view needs the run's tokenizer; name it with --tokenizer. {error}") from None
-    # SentencePiece drops the space before a first token, so each token is decoded after another.
-    lead_ids = tokenizer.encode("a", add_special_tokens=False)
-    lead_text = tokenizer.decode(lead_ids)
-    return {id: tokenizer.decode([*lead_ids, id]).removeprefix(lead_text) for id in ids}
+    texts = TokenTexts(model, commit)
+    return {id: texts.decode(id) for id in ids}
 
 
-def _token_ids(episodes: list[dict[str, Any]]) -> set[int]:
-    ids: set[int] = set()
+def _tokenizer_name(run: Path, flags: dict[str, Any]) -> str:
+    if (run / "model").exists():
+        return str(run / "model")
+    return flags["model"]  # The run has not saved a model yet.
+
+
+def _decode(episodes: list[dict[str, Any]], run: Path, model: str) -> dict[int, str]:
+    """Give the episodes' turns their pieces. Returns the text of each id."""
+    ids = set().union(*map(token_ids, episodes))
+    if not ids:
+        return {}
+    texts = TokenTexts(model, commit_to_resume(str(run), "model", model))
     for episode in episodes:
-        for span in episode["turns"]:
-            ids.update(span["prompt"], span["ids"])
-    return ids
+        texts.add_pieces(episode["turns"])
+    return {id: texts.decode(id) for id in ids}
 
 
 def read_run(run: Path, steps: int, episodes: int, tokenizer: str | None) -> dict[str, Any]:
-    """What report.js is given about one run."""
+    """All that the page could show of one run."""
     flags = read_config(run)["flags"]
+    rows = read_metrics(run)
+    row_of_step = {row["step"]: row for row in rows}
     shown = {}
-    ids: set[int] = set()
+    tasks = {}
     logged = 0
     for kind in ("step", "eval"):
-        files = list(files_by_step(run / "episodes", kind, ".jsonl").values())
-        logged += len(files)
-        for file in spread(files, steps):
-            shown[file.stem] = read_episodes(file, episodes)
-            ids |= _token_ids(shown[file.stem])
+        step_of_file = {file: step for step, file in files_by_step(run / "episodes", kind, ".jsonl").items()}
+        logged += len(step_of_file)
+        for file in spread(list(step_of_file), steps):
+            content = _read_file(file, episodes)
+            if kind == "eval":
+                uses = [EVALUATED] * len(content.logged)
+                tasks[file.stem] = [asdict(score) for score in task_scores(content.logged)]
+            else:
+                uses = uses_in_step(content.logged, flags, row_of_step.get(step_of_file[file], {}))
+            for episode, use in zip(content.shown, uses, strict=False):
+                episode["use"] = asdict(use)
+            shown[file.stem] = content.shown
 
-    if tokenizer:
-        model = tokenizer
-    elif (run / "model").exists():
-        model = str(run / "model")
-    else:
-        model = flags["model"]  # The run has not saved a model yet.
+    all_shown = [episode for of_one_file in shown.values() for episode in of_one_file]
+    hashes = set().union(*map(picture_hashes, all_shown))
     return {
         "flags": flags,
-        "rows": read_metrics(run),
+        "rows": rows,
         "episodes": shown,
         "logged": logged,
-        "tokens": token_texts(ids, model, commit_to_resume(str(run), "model", model)) if ids else {},
+        "tasks": tasks,
+        "tokens": _decode(all_shown, run, tokenizer or _tokenizer_name(run, flags)),
+        "pictures": {name: read_picture(run, name) for name in hashes},
     }
 
 
-def _script_json(data: Any) -> str:
-    """JSON that is safe inside a script element."""
-    # A browser's JSON has no Infinity, which a flag may be. This turns it into a string.
-    data = json.loads(json.dumps(data), parse_constant=str)
-    # With no "<" in it, the data cannot end its script element. The page then inserts all of it as text.
-    return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+def _charts(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    logged: set[str] = set()
+    for run in runs:
+        logged.update(*run["rows"])
+    charts = [chart for section in SECTIONS.values() for chart in section]
+    charts += env_charts(logged)[:_MAX_ENV_CHARTS]
+    return [asdict(chart) for chart in charts]
 
 
-def page(runs: list[dict[str, Any]]) -> str:
+def _source(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
+def page(runs: list[dict[str, Any]], max_mb: float = math.inf) -> str:
     from plotly.offline import get_plotlyjs
 
-    charts = []
-    for section in SECTIONS.values():
-        charts += [asdict(chart) for chart in section]
-    parts = {
-        "DATA": _script_json({"runs": runs, "charts": charts}),
-        "PLOTLY": get_plotlyjs(),
-        "SCRIPT": Path(__file__).with_name("report.js").read_text(),
-    }
-    template = Path(__file__).with_name("report.html").read_text()
-    # One pass fills all three, so that "@SCRIPT@" in an episode stays text.
-    return re.sub(r"@(DATA|PLOTLY|SCRIPT)@", lambda match: parts[match[1]], template)
+    template = _source("report.html")
+    charts = _charts(runs)
+    parts = {"STYLE": _source("report.css"), "PLOTLY": get_plotlyjs(), "SCRIPT": "\n".join(map(_source, _SCRIPTS))}
+    fixed_size = sum(len(text.encode()) for text in [template, script_json({"charts": charts}), *parts.values()])
+    parts["DATA"] = script_json({"charts": charts, **fitted(runs, room=max_mb * 1e6 - fixed_size)})
+    # One pass fills them all, so that "@SCRIPT@" in an episode stays text.
+    text = re.sub(r"@(DATA|STYLE|PLOTLY|SCRIPT)@", lambda match: parts[match[1]], template)
+    if len(text.encode()) > max_mb * 1e6:
+        raise UserError(f"the page is over {max_mb:g} MB even with no episodes. Raise --max-mb, or lower --steps.")
+    return text
 
 
 def _run_names(folders: list[Path]) -> list[str]:
@@ -160,6 +220,12 @@ def main(argv: list[str] | None = None) -> None:
         "--episodes", type=COUNT_OR_ALL, default=32, help="show this many episodes of each step; -1 is all"
     )
     parser.add_argument("--tokenizer", help="a Hub name or a folder; if not given, that of each run's model")
+    parser.add_argument(
+        "--max-mb",
+        type=POSITIVE,
+        help=f"leave episodes out to keep the page under this size; if not given, it is {_USUAL_MAX_MB}, "
+        "or there is no limit if --steps or --episodes is -1",
+    )
     args = parser.parse_args(argv)
     quiet_libraries()
     out = args.out or args.runs[0] / "report.html"
@@ -169,8 +235,11 @@ def main(argv: list[str] | None = None) -> None:
     for folder, name in zip(args.runs, _run_names(args.runs), strict=True):
         run = read_run(folder, args.steps, args.episodes, args.tokenizer)
         runs.append({**run, "name": name})
+    wants_all = -1 in (args.steps, args.episodes)
+    usual_max_mb = math.inf if wants_all else _USUAL_MAX_MB
+    text = page(runs, args.max_mb or usual_max_mb)
     try:
-        write_atomically(out, page(runs))
+        write_atomically(out, text)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror}.") from None
     print(f"wrote {out} ({out.stat().st_size / 1e6:.1f} MB)")

@@ -1,0 +1,52 @@
+// What the report's scripts share. Text from a run only ever becomes a text node.
+"use strict";
+const byId = (id) => document.getElementById(id);
+const { runs, charts, pictures } = JSON.parse(byId("data").textContent);
+const COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777"];
+const colour = (index) => COLOURS[index % COLOURS.length];
+
+// Twelve digits hide the noise of a sum, such as 0.30000000000000004.
+const MAX_DIGITS = 12;
+const rounded = (value, digits = MAX_DIGITS) => Number(value.toPrecision(digits));
+
+// Four digits, and more where those would pass for a whole number: 0.99996 is not 1.
+function short(value) {
+  if (typeof value !== "number" || Number.isInteger(value)) return asText(value);
+  let digits = 4;
+  while (digits < MAX_DIGITS && Number.isInteger(rounded(value, digits))) digits += 1;
+  return String(rounded(value, digits));
+}
+
+function asText(value) {
+  if (value == null) return "–";
+  return typeof value === "object" ? JSON.stringify(value) : String(value);
+}
+
+function make(tag, properties, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  for (const child of children.flat()) element.append(child);
+  return element;
+}
+
+const tableRow = (tag, cells) => make("tr", {}, cells.map((cell) => make(tag, {}, cell)));
+const note = (text) => make("div", { className: "quiet" }, text);
+const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+
+function runName(index) {
+  const dot = make("span", { className: "dot", style: `background: ${colour(index)}` });
+  return make("span", { className: "run-name" }, dot, runs[index].name);
+}
+
+function setOptions(select, pairs) {
+  select.replaceChildren(...pairs.map(([value, text]) => new Option(text, value)));
+}
+
+// A menu keeps its choice if it does not offer `value`.
+function pick(select, value) {
+  if ([...select.options].some((option) => option.value === String(value))) select.value = value;
+}
+
+// The episodes of a step are named as their file is: step-000002 or eval-000002.
+const stepNumber = (name) => Number(name.split("-")[1]);
+const isEvaluation = (name) => name.startsWith("eval");
+const stepLabel = (name) => (isEvaluation(name) ? `evaluation at ${stepNumber(name)}` : String(stepNumber(name)));

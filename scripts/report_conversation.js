@@ -1,0 +1,63 @@
+// One episode's task, metrics and messages.
+
+function factList(id, heading, facts) {
+  const entries = Object.entries(facts ?? {});
+  if (!entries.length) return [];
+  const items = entries.flatMap(([name, value]) => [make("dt", {}, name), make("dd", {}, asText(value))]);
+  return [make("h4", {}, heading), make("dl", { id, className: "facts" }, items)];
+}
+
+function pictureElement(name) {
+  const isKnown = typeof name === "string" && Object.hasOwn(pictures, name);
+  const picture = isKnown ? pictures[name] : { problem: "A picture is not shown: its name is not 32 hex digits." };
+  if (picture.src) return make("img", { src: picture.src, alt: `picture ${name}` });
+  return make("span", { className: "no-picture" }, picture.problem);
+}
+
+// A message's content is text, or a list of texts and pictures.
+function contentNodes(content) {
+  if (content == null) return [];
+  if (!Array.isArray(content)) return [asText(content)];
+  return content.map((part) => {
+    if (part?.type === "image") return pictureElement(part.image);
+    return asText(part?.type === "text" ? part.text : part);
+  });
+}
+
+function messageElement(episode, place) {
+  const message = episode.messages[place];
+  const turnIndex = episode.contexts.findIndex((context) => context.reply === place);
+  const turn = episode.turns[turnIndex];
+  let heading = message.role;
+  if (turn) heading += ` · turn ${turnIndex + 1}`;
+  if (turn && episode.scored) heading += ` · reward ${short(turn.reward)}`;
+  const reasoning = message.reasoning_content ?? message.reasoning ?? message.thinking ?? "";
+  return make(
+    "div",
+    { className: turn ? "message sampled" : "message" },
+    note(heading),
+    make("div", { className: "reasoning" }, reasoning),
+    contentNodes(message.content),
+    (message.tool_calls ?? []).map((call) => make("div", {}, make("code", {}, JSON.stringify(call.function)))),
+  );
+}
+
+function showConversation(episode) {
+  const metrics = Object.fromEntries(Object.entries(episode.metrics).map(([name, value]) => [name, short(value)]));
+  const reward = episode.scored ? `reward ${short(episode.reward)}` : "no reward";
+  const parts = [
+    note([episode.env, episode.source, reward].filter(Boolean).join(" · ")),
+    ...factList("task", "Task", episode.task),
+    ...factList("env-metrics", "The env's metrics", metrics),
+  ];
+  const contextStarts = new Set(episode.contexts.map((context) => context.start));
+  for (const place of episode.messages.keys()) {
+    if (place > 0 && contextStarts.has(place)) {
+      parts.push(make("div", { className: "rewrite context" }, "A new context: the model sees only what follows."));
+    }
+    parts.push(messageElement(episode, place));
+  }
+  if (episode.error) parts.push(make("div", { className: "message error" }, episode.error));
+  byId("conversation").replaceChildren(make("div", {}, parts));
+  byId("conversation").scrollTop = 0;
+}

@@ -1,0 +1,502 @@
+"""A reader uses the report in headless Chromium, with real keys and a real Back. The runs are written by hand."""
+
+import base64
+import io
+import json
+import random
+import shutil
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+import report
+from PIL import Image
+from tiny import make_tokenizer
+
+from episode import Context, Episode, Turn
+from verbatim.user_error import UserError
+
+BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BROWSER, reason="needs Chromium")]
+
+TOKENIZER = make_tokenizer()
+HOSTILE = '</script><img src=x onerror="document.title=1">'
+LONG_NAME = "second_run_with_a_name_that_is_far_too_long_for_a_phone_" + "x" * 20
+WIDE_TEXT = "中文 é 🙂 ok"
+RED, PHOTO, MISSING, CORRUPT = (digit * 32 for digit in "abcd")
+KEY_CODES = {"Tab": 9, "End": 35, "ArrowLeft": 37, "ArrowUp": 38, "ArrowRight": 39, "ArrowDown": 40}
+GAP = "Log-prob gap, trainer to sampler"
+
+
+class Browser:
+    """One tab, driven by the DevTools protocol over a pair of pipes."""
+
+    def __init__(self, process):
+        self.process = process
+        self.sent = 0
+        self.unread = b""
+        self.events = []
+        self.session = {}
+        target = self.call("Target.createTarget", url="about:blank")["targetId"]
+        self.session = self.call("Target.attachToTarget", targetId=target, flatten=True)
+        for domain in ("Page", "Runtime", "Network"):
+            self.call(f"{domain}.enable")
+        self.resize(1400)
+
+    def receive(self):
+        while b"\0" not in self.unread:
+            chunk = self.process.stdout.read1()
+            assert chunk, "Chromium has ended."
+            self.unread += chunk
+        message, self.unread = self.unread.split(b"\0", 1)
+        self.events.append(json.loads(message))
+        return self.events[-1]
+
+    def call(self, method, **params):
+        self.sent += 1
+        request = {"id": self.sent, "method": method, "params": params, **self.session}
+        self.process.stdin.write(json.dumps(request).encode() + b"\0")
+        self.process.stdin.flush()
+        while self.receive().get("id") != self.sent:
+            pass
+        return self.events[-1]["result"]
+
+    def seen(self, method):
+        return [event["params"] for event in self.events if event.get("method") == method]
+
+    @contextmanager
+    def waiting_for(self, method):
+        before = len(self.seen(method))
+        yield
+        while len(self.seen(method)) == before:
+            self.receive()
+
+    def open(self, file):
+        with self.waiting_for("Page.loadEventFired"):
+            self.call("Page.navigate", url=file.as_uri())
+
+    def js(self, expression):
+        answer = self.call("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True)
+        assert "exceptionDetails" not in answer, answer
+        return answer["result"].get("value")
+
+    def each(self, selector, expression):
+        return self.js(f"[...document.querySelectorAll({json.dumps(selector)})].map((e) => {expression})")
+
+    def texts(self, selector):
+        return self.each(selector, "e.textContent")
+
+    def column(self, number):
+        return self.texts(f"#list td:nth-child({number})")
+
+    def choose(self, **values):
+        for id, value in values.items():
+            self.js(f"byId('{id}').value = {json.dumps(value)}")
+            for event in ("input", "change"):
+                self.js(f"byId('{id}').dispatchEvent(new Event('{event}', {{ bubbles: true }}))")
+
+    def click_episode(self, place):
+        self.js(f"document.querySelectorAll('#list tr[tabindex]')[{place}].click()")
+
+    def press(self, *keys):
+        for key in keys:
+            for kind in ("rawKeyDown", "keyUp"):
+                self.call("Input.dispatchKeyEvent", type=kind, key=key, windowsVirtualKeyCode=KEY_CODES[key])
+
+    def resize(self, width):
+        self.call("Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=1, mobile=False)
+
+    def in_chart(self, title, selector, expression="e.textContent"):
+        place = self.texts("#charts h3").index(title) + 1
+        return self.each(f"#charts .card:nth-child({place}) {selector}", expression)
+
+    def screenshot(self, selector):
+        (box,) = self.each(selector, "e.getBoundingClientRect().toJSON()")
+        clip = dict(x=box["x"], y=box["y"] + self.js("scrollY"), width=box["width"], height=box["height"], scale=1)
+        shot = self.call("Page.captureScreenshot", clip=clip, captureBeyondViewport=True)
+        return Image.open(io.BytesIO(base64.b64decode(shot["data"]))).convert("RGB")
+
+
+@contextmanager
+def chromium(profile):
+    options = ["--headless", "--no-sandbox", "--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    # Back then loads the page again, which is when a browser refills its controls.
+    options += ["--disable-features=BackForwardCache"]
+    options += ["--hide-scrollbars", "--remote-debugging-pipe", f"--user-data-dir={profile}"]
+    # Chromium reads the protocol from descriptor 3 and writes it to 4. `timeout` ends a browser that hangs.
+    command = ["sh", "-c", 'exec timeout 600 "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", BROWSER, *options]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        try:
+            yield Browser(process)
+        finally:
+            process.terminate()
+
+
+def encode(text):
+    return TOKENIZER.encode(text, add_special_tokens=False)
+
+
+def episode(group, reward, replies=("hello",), question="What is the answer", finish="stop", **fields):
+    """In turn t, the log-prob of token n is -(t + n / 1000), both counted from 1."""
+    made = Episode(group, "sql", **{"stop_reason": "done", **fields})
+    seen = []
+    for number, reply in enumerate(replies, 1):
+        made.messages += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+        ids = encode(reply)
+        logprobs = [-(number + place / 1000) for place in range(1, len(ids) + 1)]
+        made.turns.append(Turn(seen + encode(question), ids, logprobs, finish))
+        seen = made.turns[-1].prompt_ids + ids
+    if made.turns:
+        made.turns[-1].reward = reward
+    return made
+
+
+def agent_episode():
+    """Its second prompt parts from the first inside a character: 中 and 丫 share two of their three bytes."""
+    first = episode(0, 0, question="go 中")
+    second = episode(0, 1, question="go 丫")
+    second.turns[0].rewritten = True
+    turns = first.turns + second.turns
+    contexts = [Context(0, 1), Context(2, 3)]
+    return Episode(0, "agent", "done", first.messages + second.messages, turns=turns, contexts=contexts)
+
+
+def picture_episode(*names):
+    made = episode(1, 1, question="look" + "<s>" * 200)
+    made.messages[0]["content"] = [{"type": "text", "text": HOSTILE}]
+    made.messages[0]["content"] += [{"type": "image", "image": name} for name in names]
+    return made
+
+
+def evaluation(rewards):
+    """`rewards` has a list for each task's name. None stands for an episode that failed."""
+    episodes = []
+    for group, (name, samples) in enumerate(rewards.items()):
+        for reward in samples:
+            stop_reason = "error" if reward is None else "done"
+            episodes.append(episode(group, reward or 0, task={"q": name}, task_id=name, stop_reason=stop_reason))
+    return episodes
+
+
+def counts(count, trained, failed=0, skipped=0):
+    return {"episode/count": count, "episode/trained": trained, "episode/failed": failed, "episode/skipped": skipped}
+
+
+def write_run(folder, rows, episodes, **flags):
+    (folder / "episodes").mkdir(parents=True)
+    (folder / "images").mkdir()
+    TOKENIZER.save_pretrained(folder / "model")
+    (folder / "model" / "config.json").write_text("{}")
+    flags = {"model": "tiny", "env": "sql", "prompts_per_step": 2, "group_size": 2, **flags}
+    (folder / "config.json").write_text(json.dumps({"format_version": 1, "flags": flags}))
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for name, logged in episodes.items():
+        (folder / "episodes" / f"{name}.jsonl").write_text("".join(one.to_json() + "\n" for one in logged))
+    return folder
+
+
+def curve_rows():
+    rows = []
+    for step in range(1, 11):
+        row = {"step": step, "reward/mean": step / 10, "policy/entropy": 1 / step, **counts(4, 4)}
+        row |= {"policy/logprob_gap": 0.021 + step * 0.0025, "env/sql/reward": step / 10, "env/sql/reward/count": 4}
+        row |= {"env/sql/valid": step / 20, "env/sql/valid/count": 4}
+        rows.append(row)
+    rows[-1] |= {"eval/reward": 0.9996, "eval/env/sql/valid": 0.75, "eval/env/sql/pass@1": 1}
+    return rows
+
+
+def first_run(folder):
+    rows = curve_rows()
+    rows[0] |= counts(6, 3, failed=1, skipped=1)
+    for row, norm in zip(rows, [1, 2, 3, None, 5, None, 7, 8, 9, 8], strict=True):
+        row["policy/grad_norm"] = norm
+    facts = {"task": {"question": HOSTILE, "table": "wide_" * 40}, "metrics": {"valid": 1, "rows": 1234.5}}
+    mixed = [
+        episode(0, 0.9996, [WIDE_TEXT, "again"], question="naïve 日本", **facts),
+        episode(0, 1234),
+        episode(1, 0),
+        episode(1, 0.99996, finish="length"),
+        episode(2, 0, stop_reason="error", error="The env raised."),
+        episode(2, 0, replies=[], stop_reason="context"),
+    ]
+    episodes = {
+        "step-000001": mixed,
+        "step-000002": [episode(group, group, ["hello\n" * 30] * 4) for group in (0, 1)],
+        "step-000003": [agent_episode(), picture_episode(RED, PHOTO, RED, MISSING, CORRUPT, "../outside")],
+        "step-000011": [episode(0, 1)],
+        "eval-000000": evaluation({"up": [0, 1], "down": [1, 1], "flat": [1, None], "lost": [1], "gone": [0]}),
+        "eval-000010": evaluation({"flat": [1, 1], "up": [1, 1], "down": [0, 0.5], "lost": [None]}),
+    }
+    write_run(folder, rows, episodes, overlong_filter=True)
+    Image.new("RGB", (40, 30), "red").save(folder / "images" / f"{RED}.png")
+    Image.linear_gradient("L").resize((1600, 800)).save(folder / "images" / f"{PHOTO}.jpg")
+    Image.new("RGB", (8, 8), "blue").save(folder / "outside.png")
+    (folder / "images" / f"{CORRUPT}.png").write_text("no picture")
+    return folder
+
+
+def second_run(folder):
+    """Its steps 2 and 5 were refilled. All of step 2 is logged, and only part of step 5."""
+    rows = curve_rows()
+    rows[1] |= counts(8, 4)
+    rows[4] |= counts(8, 4)
+    rows[5] |= {"policy/skipped_updates": 1}
+    refilled = [episode(place // 2, reward) for place, reward in enumerate([1, 1, 0, 1, 1, 0, 0, 1])]
+    episodes = {
+        "step-000001": [episode(0, 1)],
+        "step-000002": refilled,
+        "step-000005": refilled[:6],
+        "step-000006": [picture_episode(RED)],
+        "eval-000010": evaluation({"down": [1], "up": [0]}),
+    }
+    write_run(folder, rows, episodes, max_refills=1, critic_warmup_steps=1, data="/a/long/path" * 12)
+    Image.new("RGB", (40, 30), "red").save(folder / "images" / f"{RED}.png")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    report.main([str(first_run(folder / "first")), str(second_run(folder / LONG_NAME))])
+    return folder / "first" / "report.html"
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with chromium(tmp_path_factory.mktemp("profile")) as opened:
+        yield opened
+
+
+@pytest.fixture
+def page(browser, file):
+    """The report of the two runs, at the first step of the first. It is loaded again only if a test has left it."""
+    if not browser.js("location.href").startswith(file.as_uri()):
+        browser.open(file)
+    browser.choose(run=0, step="step-000001", low="", high="")
+    yield browser
+    assert browser.seen("Runtime.exceptionThrown") == []
+    requested = [sent["request"]["url"] for sent in browser.seen("Network.requestWillBeSent")]
+    assert [url for url in requested if not url.startswith(("file:", "data:"))] == []
+
+
+def test_after_back_the_controls_and_the_page_agree(page, tmp_path):
+    page.choose(run=1, step="step-000002", low="1", metric="policy/entropy")
+    page.click_episode(2)
+    (tmp_path / "other.html").write_text("another page")
+    page.open(tmp_path / "other.html")
+    with page.waiting_for("Page.loadEventFired"):
+        page.js("history.back()")
+    page.js("new Promise((done) => setTimeout(done))")  # Chromium refills controls just after the page has loaded.
+    assert page.each("#metric, #run, #step, #low", "e.value") == ["policy/entropy", "1", "step-000002", "1"]
+    assert page.column(1) == ["0", "0", "1", "2", "3"]
+    assert page.texts("#list .chosen td")[0] == "1"
+    assert page.each("#metric + .plot", "e.data[0].y") == [[1 / step for step in range(1, 11)]]
+
+
+@pytest.mark.parametrize(
+    ("run", "step", "expected", "reason"),
+    [
+        (0, "step-000001", "yes yes yes no no no", "--overlong-filter"),
+        (0, "eval-000010", "no no no no no no no", "evaluation"),
+        (0, "step-000011", "?", "no update"),
+        (1, "step-000001", "no", "only the critic"),
+        (1, "step-000002", "no no yes yes yes yes no no", "--max-refills"),
+        (1, "step-000005", "? ? yes yes ? ?", "did not log which"),
+        (1, "step-000006", "?", "was skipped"),
+    ],
+)
+def test_only_what_was_trained_is_labelled_so(page, run, step, expected, reason):
+    page.choose(run=run, step=step)
+    assert page.column(5) == expected.split()
+    keys = []
+    for place, label in enumerate(expected.split()):
+        page.click_episode(place)
+        keys += page.texts("#key")
+        assert ("Trained" in keys[-1]) == (label == "yes")
+        assert bool(page.texts("#tokens .trained")) == (label == "yes")
+    assert any(reason in key for key in keys)
+
+
+def test_an_unscored_episode_is_in_no_range_of_rewards(page):
+    assert page.column(4) == ["done"] * 4 + ["error", "context"]
+    page.choose(low="0", high="0")
+    assert page.column(4) == ["done"]
+
+
+def test_rewards_are_not_rounded_to_other_numbers(page):
+    assert page.column(2) == ["0.9996", "1234", "0", "0.99996", "–", "–"]
+    assert page.texts("#runs td")[3] == "0.9996 → 0.9996"
+    assert "reward 0.9996" in page.texts(".message.sampled")[1]
+
+
+@pytest.mark.parametrize(("low", "high"), [(0.021, 0.049), (8e-7, 3e-5), (1e-7, 0.04), (0.003, 0.04), (0, 0)])
+def test_the_gap_axis_has_complete_numbers_in_any_range(page, low, high):
+    """The rows are swapped in the page, since to load a page for each range would take seconds."""
+    rows = [{"step": 1, "gap": low}, {"step": 2, "gap": high}]
+    page.js(f"runs.push({{ name: 'gaps', rows: {json.dumps(rows)} }})")
+    page.js("plot(metricMenu.parentElement, ['gap'], true); runs.pop()")
+    ticks = [float(text.replace("−", "-")) for text in page.texts("#metric + .plot .ytick")]
+    assert len(ticks) >= 3 and ticks == sorted(set(ticks))
+    assert any(low <= tick <= high for tick in ticks)
+
+
+def test_the_gap_chart_is_numbered_between_two_and_five_hundredths(page):
+    ticks = [float(text) for text in page.in_chart(GAP, ".ytick")]
+    assert len([tick for tick in ticks if 0.02 < tick < 0.05]) >= 2
+
+
+def test_a_nan_breaks_its_line_and_a_lone_point_still_shows(page):
+    widths = page.in_chart("Gradient norm", ".js-line", "e.getBBox().width")
+    assert [round(2 * width / widths[0]) for width in widths if width] == [2, 3]  # steps 1 to 3, and 7 to 10
+    assert len([width for width in page.in_chart("Gradient norm", ".point", "e.getBBox().width") if width]) == 1
+
+
+def test_equal_curves_both_show_and_the_legend_names_their_runs(page):
+    assert page.in_chart("Reward", ".run-name") == ["first", LONG_NAME]
+    assert page.in_chart("Gradient norm", ".run-name") == ["first"]
+    pixels = page.screenshot("#charts .card:first-child .plot").getcolors(maxcolors=1_000_000)
+    count_of = {colour: count for count, colour in pixels}
+    for dot in page.in_chart("Reward", ".dot", r"e.style.background.match(/\d+/g).map(Number)"):
+        assert count_of.get(tuple(dot), 0) > 100
+
+
+def test_a_character_that_spans_tokens_is_whole(page):
+    assert "\ufffd" in TOKENIZER.decode(encode(WIDE_TEXT)[0])
+    assert page.texts("#tokens .ids") == [f"naïve 日本{WIDE_TEXT}", "naïve 日本again"]
+    assert len(page.texts("#tokens .reply")) == len(encode(WIDE_TEXT) + encode("again"))
+
+
+def test_the_keyboard_reaches_a_conversation_and_each_log_prob(page):
+    page.choose(step="step-000002")
+    page.js("byId('high').focus()")
+    page.press("Tab", "ArrowDown", "ArrowUp", "Tab")
+    assert page.js("document.activeElement.id") == "conversation"
+    assert page.texts("#list .chosen td")[0] == "0"
+    page.press("Tab")
+    logprobs = []
+    for key in ("ArrowRight", "ArrowRight", "ArrowDown", "ArrowLeft", "End", "ArrowUp"):
+        page.press(key)
+        logprobs.append(float(page.texts("#readout")[0].split("log-prob ")[1]))
+    last = len(encode("hello\n" * 30)) / 1000
+    assert logprobs == pytest.approx([-1.001, -1.002, -2.001, -1 - last, -4 - last, -4.001])
+
+
+def test_the_arrow_keys_choose_an_episode(page):
+    page.js("byId('high').focus()")
+    page.press("Tab", "ArrowDown")
+    assert "reward 1234" in page.texts("#conversation")[0]
+
+
+def test_a_phone_does_not_scroll_sideways(page):
+    page.resize(360)
+    try:
+        page.js("document.querySelector('details').open = true")
+        for step in ("step-000001", "step-000003"):
+            page.choose(step=step)
+            page.click_episode(1)
+            assert page.js("document.documentElement.scrollWidth <= document.documentElement.clientWidth")
+            assert set(page.each(".scrolls, .card:has(#list, #tasks)", "e.scrollWidth - e.clientWidth")) == {0}
+    finally:
+        page.resize(1400)
+
+
+def test_changing_the_run_keeps_the_step_or_takes_the_nearest(page):
+    for step, expected in [("step-000002",) * 2, ("step-000011", "step-000006"), ("eval-000000", "eval-000010")]:
+        page.choose(run=0, step=step)
+        page.choose(run=1)
+        assert page.js("byId('step').value") == expected
+
+
+def test_the_next_episode_opens_at_its_top(page):
+    page.choose(step="step-000002")
+    assert page.each(".scrolls", "(e.scrollTop = 300, e.scrollTop)") == [300, 300]
+    page.click_episode(1)
+    assert page.each(".scrolls", "e.scrollTop") == [0, 0]
+
+
+def test_an_episode_shows_its_task_and_the_envs_metrics(page):
+    assert page.texts("#task > *") == ["question", HOSTILE, "table", "wide_" * 40]
+    assert page.texts("#env-metrics > *") == ["valid", "1", "rows", "1234.5"]
+    assert page.texts("img") == []
+
+
+def test_each_of_the_envs_metrics_has_a_chart(page):
+    assert [title for title in page.texts("#charts h3") if title.startswith("env/")] == ["env/sql/valid"]
+    (curves,) = page.in_chart("env/sql/valid", ".plot", "e.data.map((trace) => [trace.name, trace.y])")
+    assert page.in_chart("env/sql/valid", ".legendtext") == ["training", "evaluation"]
+    assert page.in_chart("env/sql/valid", ".run-name") == ["first", LONG_NAME]
+    assert curves[:2] == [["training", [step / 20 for step in range(1, 11)]], ["evaluation", [0.75]]]
+
+
+def test_two_evaluations_are_compared_task_by_task(page):
+    def table():
+        return page.each("#tasks tr:has(td)", "[...e.cells].map((cell) => cell.textContent).join(' ')")
+
+    assert table() == ['1 0.25 -0.75 {"q": "down"}', '0.5 1 +0.5 {"q": "up"}', '1 1 0 {"q": "flat"}']
+    assert page.texts("#changes")[0].startswith("1 better, 1 worse, 1 the same, 2 not scored in both.")
+    page.js("document.querySelectorAll('#tasks button')[1].click()")
+    assert page.column(2) == ["0", "0.5"] and page.texts("#task dd") == ["down"]
+    page.js("new Promise((done) => { addEventListener('popstate', () => done()); history.back(); })")
+    assert page.js("byId('step').value") == "step-000001" and len(page.column(1)) == 6
+
+    page.choose(before="0/eval-000010", after="1/eval-000010")
+    assert table() == ['1 0 -1 {"q": "up"}', '0.25 1 +0.75 {"q": "down"}']
+
+
+def test_an_agents_contexts_are_divided(page):
+    page.choose(step="step-000003")
+    classes = page.each("#conversation :is(.message, .context)", "e.className")
+    assert classes == ["message", "message sampled", "rewrite context", "message", "message sampled"]
+    assert page.texts("#tokens .ids") == ["go 中hello", "丫hello"]
+
+
+def test_pictures_are_thumbnails_and_each_is_in_the_file_once(page, file):
+    page.choose(step="step-000003")
+    page.click_episode(1)
+    page.js("Promise.all([...document.images].map((image) => image.decode()))")
+    assert page.each("img", "[e.naturalWidth, e.naturalHeight]") == [[40, 30], [320, 160], [40, 30]]
+    red = page.each("img", "e.src")[0]
+    assert Image.open(io.BytesIO(base64.b64decode(red.split(",")[1]))).getpixel((0, 0)) == (255, 0, 0)
+    assert file.read_text().count(red) == 1
+    missing, corrupt, misnamed = page.texts(".no-picture")
+    assert f"no images/{MISSING}.png" in missing and "cannot be read" in corrupt and "32 hex digits" in misnamed
+    assert page.texts(".message")[0].startswith(f"user{HOSTILE}")
+    assert page.texts(".repeats") == ["<s> × 200"]
+
+
+def test_long_episodes_and_their_pictures_stay_under_20_mb_and_the_page_says_what_is_left_out(browser, tmp_path):
+    names = [f"{number:032x}" for number in range(96)]
+    episodes = [picture_episode(name) for name in names]
+    for one in episodes:
+        one.messages.append({"role": "tool", "content": "a row of a table\n" * 12_000})
+    logged = {f"step-00000{step + 1}": episodes[step::3] for step in range(3)}
+    run = write_run(tmp_path / "long", curve_rows()[:3], logged)
+    for name in names:
+        Image.frombytes("L", (128, 128), random.Random(name).randbytes(128 * 128)).save(run / "images" / f"{name}.png")
+    report.main([str(run), "--episodes", "-1"])
+    assert (run / "report.html").stat().st_size > 24e6
+    report.main([str(run)])
+    assert 19.5e6 < (run / "report.html").stat().st_size < 20e6
+
+    browser.open(run / "report.html")
+    for step in logged:
+        browser.choose(step=step)
+        shown = len(browser.column(1))
+        assert shown >= 20 and f"has {32 - shown} more that did not fit" in browser.texts("#count")[0]
+        assert len(browser.texts("img")) == 1
+    with pytest.raises(UserError, match="even with no episodes"):
+        report.main([str(run), "--max-mb", "1"])
+
+
+def test_the_curves_of_a_very_long_run_are_thinned_to_fit(browser, tmp_path):
+    padding = {f"time/part{number}": 0.123456789 for number in range(40)}
+    rows = [{"step": step, "reward/mean": step, **padding} for step in range(1, 3001)]
+    rows[1234]["reward/mean"] = None
+    run = write_run(tmp_path / "long", rows, {})
+    report.main([str(run), "--max-mb", "7"])
+    assert (run / "report.html").stat().st_size < 7e6
+    browser.open(run / "report.html")
+    (values,) = browser.in_chart("Reward", ".plot", "e.data[0].y")
+    assert (values[0], values[-1]) == (1, 3000) and None in values
+    assert "one step in" in browser.texts("#thinned")[0]
