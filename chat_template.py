@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from envs import Message, Reply, ToolCall
+from envs.messages import image_sources
 from episode import Turn
-from verbatim.model_files import end_token_ids, fetch, load_tokenizer, quiet_libraries
+from verbatim.model_files import end_token_ids, fetch, load_tokenizer, own_template, quiet_libraries
 from verbatim.run import shared_flags
 from verbatim.templates import renderer
 from verbatim.templates.appending import text_after_reply
@@ -28,7 +29,7 @@ from verbatim.templates.reply_parser import Tools
 from verbatim.templates.reply_text import PREFILL_KEY, prefill_text
 from verbatim.templates.served import served_template
 from verbatim.templates.targets import turns_at
-from verbatim.user_error import run_script
+from verbatim.user_error import UserError, run_script
 
 # Programs import these from this module.
 SENTINEL = renderer.SENTINEL
@@ -44,14 +45,21 @@ class ChatTemplate(Renderer):
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace, folder: Path) -> "ChatTemplate":
-        return cls(
-            load_tokenizer(folder),
+        tokenizer = load_tokenizer(folder)
+        tokenizer.chat_template = own_template(folder, tokenizer)
+        template = cls(
+            tokenizer,
             name=args.chat_template,
             kwargs=args.chat_template_kwargs,
             tool_format=args.tool_format,
             end_ids=end_token_ids(folder),
             raw_prompts=getattr(args, "raw_prompts", False),
         )
+        template.model_folder = folder.absolute()
+        template.processor_kwargs = getattr(args, "processor_kwargs", {})
+        if template.processor_kwargs:
+            template.image_processor()  # It refuses names that it does not know.
+        return template
 
     def prompt(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
         """The whole history, rendered and encoded: the first prompt, and each one under --retokenize.
@@ -61,8 +69,8 @@ class ChatTemplate(Renderer):
         if tools:
             self.checked_tool_format()  # The replies will need a parser.
         if messages and as_text_message(messages[-1])["role"] == "assistant":
-            return self.codec.encode(self.render_prefill(messages[:-1], messages[-1], tools))
-        return self.codec.encode(self.render(messages, tools))
+            return self.encode(self.render_prefill(messages[:-1], messages[-1], tools), messages)
+        return self.encode(self.render(messages, tools), messages)
 
     def appended(
         self,
@@ -78,20 +86,24 @@ class ChatTemplate(Renderer):
         `history` is what came before the reply, and `opening` is how much of it the env started with. Rendering
         only those keeps the cost of a turn from growing with the episode. `reply` is the message that `parse` gave.
         """
-        context = history if self.probe.counts_turns else history[:opening]
+        needs_history = self.probe.counts_turns or image_sources(observed)  # Qwen-VL may number its images.
+        context = history if needs_history else history[:opening]
         if reply is None and tools:
             number = sum(message["role"] == "assistant" for message in history[opening:])
             _, reply = self.parse(turn, tools, number=number)
         calls = reply.get("tool_calls", []) if reply else []
-        added = self.codec.encode(text_after_reply(self, context, calls, observed, tools), continues=True)
+        added = self.encode(text_after_reply(self, context, calls, observed, tools), observed, continues=True)
         already_written = self._count_already_written(added, turn.sampled_ids[-1])
-        return turn.prompt_ids + (turn.sampled_ids + added[already_written:])  # This copies the prompt once.
+        prompt = turn.prompt_ids + (turn.sampled_ids + added[already_written:])  # This copies the prompt once.
+        return _with_images(prompt, turn, added)
 
     def continued(self, turn: Turn, observed: list[Message]) -> list[int]:
         """For --single-message: the observation's text goes on in the assistant's own message."""
+        if image_sources(observed):
+            raise UserError("an observation has an image, which --single-message and --raw-prompts cannot show.")
         text = "\n".join(as_text_message(message)["content"] for message in observed)
         added = self.codec.encode(self.guard(text), continues=True)
-        return turn.prompt_ids + (self._without_stop(turn.sampled_ids) + added)
+        return _with_images(turn.prompt_ids + (self._without_stop(turn.sampled_ids) + added), turn, added)
 
     def parse(
         self,
@@ -260,6 +272,14 @@ class ChatTemplate(Renderer):
         if any(call.error for call in calls):
             return False
         return len(calls) == 1 or self.probe.takes_parallel_calls  # llama3_1 refuses more than one.
+
+
+def _with_images(prompt: list[int], turn: Turn, added: list[int]) -> list[int]:
+    if not turn.images and not hasattr(added, "images"):
+        return prompt
+    from verbatim.templates.images import with_images_of
+
+    return with_images_of(prompt, turn, added)
 
 
 def _cut_after_stop_string(text: str, stop_strings: Sequence[str]) -> str:

@@ -6,12 +6,20 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from verbatim import compact_turns
 
 _MAX_DEPTH = 100
 _MAX_INT_BITS = 10_000  # Python refuses to write an integer of over 4,300 digits.
+
+
+class ImageSpan(NamedTuple):
+    """An image in a prompt. `prompt_ids[start:end]` go from its first feature to its last."""
+
+    picture: Any  # an `envs.pictures.Picture`, which is a hash; in an episode that was read from a file, only that
+    start: int
+    end: int
 
 
 @dataclass
@@ -24,6 +32,11 @@ class Request:
     temperature: float = 1.0
     top_p: float = 1.0
     stop: Sequence[str] = ()  # strings that end this reply, besides those of --stop
+    images: Sequence[ImageSpan] = ()
+
+    @property
+    def image_hashes(self) -> list[str]:
+        return [span.picture for span in self.images]
 
 
 @dataclass
@@ -42,6 +55,7 @@ class Turn(compact_turns.CompactTurn):
     rewritten: bool = False  # the prompt does not extend the turn before
     stamp: str | None = None  # the engine's digest of what it ran; None in a turn that a program built by hand
     token_versions: list[int] | None = None  # one for each sampled id, if a sync came in the middle of the reply
+    images: list[ImageSpan] | None = None
 
 
 @dataclass
@@ -112,7 +126,7 @@ class Episode:
                 if value and key not in ("role", "content"):
                     parts.append(f"[{key}] {value}")
             if message["content"]:
-                parts.append(message["content"])
+                parts.append(_as_shown(message["content"]))
             indented = "\n".join(parts).replace("\n", "\n" + " " * 11)
             lines.append(f"{message['role']:>9}: {indented}")
         return "\n".join(lines)
@@ -166,8 +180,16 @@ class Episode:
         record = json.loads(line)
         del record["reward"]  # it is written for readers, and computed here from the turns
         record["turns"] = [Turn(**turn) for turn in record["turns"]]
+        for turn in record["turns"]:
+            turn.images = turn.images and [ImageSpan(*span) for span in turn.images]
         record["contexts"] = [Context(**context) for context in record.get("contexts", [])]
         return cls(**record)
+
+
+def _as_shown(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text") or f"[image {part.get('image')}]" for part in content)
 
 
 def copy_nested(value: Any, convert: Callable[[Any], Any] = lambda leaf: leaf, parents: tuple[int, ...] = ()) -> Any:

@@ -106,7 +106,8 @@ def play(job: Job, episode: Episode, worker: EnvWorker, template: ChatTemplate, 
         number = len(episode.turns)
         max_tokens = min(config.max_turn_tokens, config.max_context_tokens - len(prompt))
         seed = content_hash([*job.key, number]) >> 1  # Engines take a signed 64-bit seed.
-        turn: Turn = yield Request(prompt, max_tokens, seed, config.temperature, config.top_p)
+        images = getattr(prompt, "images", ())
+        turn: Turn = yield Request(prompt, max_tokens, seed, config.temperature, config.top_p, images=images)
         turn.rewritten = rewritten
         episode.turns.append(turn)
         prefill = messages.pop() if has_prefill else None
@@ -126,7 +127,7 @@ def play(job: Job, episode: Episode, worker: EnvWorker, template: ChatTemplate, 
             return
 
         if step.context is not None:
-            context = checked_messages(step.context, "step", MAX_OBSERVATION_CHARS)
+            context = checked_messages(step.context, "step", MAX_OBSERVATION_CHARS, episode.messages)
             start = _end_context(episode, step)
             messages += context
             has_prefill = context[-1]["role"] == "assistant"
@@ -135,7 +136,7 @@ def play(job: Job, episode: Episode, worker: EnvWorker, template: ChatTemplate, 
             rewritten = not _extends(prompt, turn)
             continue
 
-        observed = checked_messages(step.observation, "step", MAX_OBSERVATION_CHARS)
+        observed = checked_messages(step.observation, "step", MAX_OBSERVATION_CHARS, episode.messages)
         has_prefill = config.retokenize and observed[-1]["role"] == "assistant"  # An appended one is a whole message.
         rewritten = False
         if config.retokenize:
@@ -158,7 +159,7 @@ def _end_context(episode: Episode, step: Step) -> int:
     """Keep the record of what the model has seen so far. Returns the place of the new context among the messages."""
     episode.contexts = episode.turn_contexts()
     if step.observation:
-        episode.messages += checked_messages(step.observation, "step", MAX_OBSERVATION_CHARS)
+        episode.messages += checked_messages(step.observation, "step", MAX_OBSERVATION_CHARS, episode.messages)
     return len(episode.messages)
 
 
@@ -281,6 +282,7 @@ class Collector:
             gpu_memory_fraction=self.args.gpu_memory_fraction,
             cpu_kv_cache_gib=self.args.cpu_kv_cache_gib,
             kwargs=self.args.engine_kwargs,
+            processor_kwargs=self.args.processor_kwargs,
         )
         self.engine = ENGINES[self.engine_name](config, self.ranks)
         self._sampler.scheduler.engine = self.engine
@@ -355,6 +357,7 @@ class Collector:
             reward_weights=args.reward_weights,
             skip_bad_rows=args.skip_bad_rows,
             needs_reward=needs_reward,
+            check_takes_images=self.template.image_processor,
             record=self.data_record,
         )
         if not args.raw_prompts:

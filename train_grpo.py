@@ -443,8 +443,11 @@ def load_models(args: argparse.Namespace, collector: Collector) -> tuple["Policy
         activation_checkpointing=args.activation_checkpointing,
         hybrid_shard=args.hybrid_shard,
         offload=args.offload,
+        processor_kwargs=collector.template.processor_kwargs,
     )
     policy = Policy(config, ranks, args.temperature, args.lora_rank, args.lora_alpha, args.seed)
+    if any(ranks.gather(collector.template.has_met_images)):
+        policy.prepare_for_images()
     critic = None
     if args.advantage in NEED_CRITIC:
         critic = Critic(config, ranks)

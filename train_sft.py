@@ -137,6 +137,7 @@ def train(args: argparse.Namespace) -> int:
         micro_batch_tokens=args.micro_batch_tokens,
         activation_checkpointing=args.activation_checkpointing,
         hybrid_shard=args.hybrid_shard,
+        processor_kwargs=template.processor_kwargs,
     )
     policy = Policy(config, ranks, lora_rank=args.lora_rank, lora_alpha=args.lora_alpha, seed=args.seed)
     trained = {"policy": policy}

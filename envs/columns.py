@@ -4,11 +4,14 @@ A column that bears on what the model is shown is used, or refused by name. Name
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from envs.base import Message, Row
-from envs.messages import as_messages, text_of
+from envs.messages import as_messages, image_sources, is_image_part, text_of
+from verbatim.user_error import UserError
 
 PROMPT_COLUMNS = ("prompt", "question", "problem")
 ANSWER_COLUMNS = (
@@ -36,6 +39,10 @@ _MEDIA_FILE = re.compile(r"^(data:|https?:|\S{200})|\.(png|jpe?g|gif|webp|bmp|ti
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
 _TOTAL_ROW = re.compile(r"(grand |sub-?)?totals?:?", re.IGNORECASE)
 _WAY_OUT = "If only the reward needs it, give the column another name"
+_IMAGE_COLUMNS = ("image", "images")
+
+# While rows are checked at start-up, it is told of the images that each would show, and may refuse them.
+_image_check: ContextVar[Callable[[list[Any]], None] | None] = ContextVar("image_check", default=None)
 
 
 def find(task: Row, columns: tuple[str, ...]) -> Any:
@@ -185,7 +192,7 @@ def prompt_of(task: Row, instruction: str = "", used: Collection[str] = ()) -> l
     """
     messages = _bare_prompt(task, instruction)
     others = _without(task, used)
-    _refuse_media(others, messages)
+    messages = with_images(others, messages)
     for column in _TEMPLATE_COLUMNS:
         value = _cell(others, column)
         if value is False or _is_set(value):
@@ -268,15 +275,64 @@ def _media_names(row: Row) -> list[str]:
     return names
 
 
-def _refuse_media(row: Row, messages: list[Message]) -> None:
-    reason = "but only text can be shown to a model"
+def row_images(row: Row) -> list[Any]:
+    """Those in its "image" or "images" column."""
+    images = []
     for name in _media_names(row):
-        raise ValueError(f'the "{name}" column holds media, {reason}. Leave such rows out. {_WAY_OUT}')
+        if _plain_name(name) in _IMAGE_COLUMNS:
+            images += row[name] if isinstance(row[name], list) else [row[name]]
+    return images
+
+
+def with_images(row: Row, messages: list[Message]) -> list[Message]:
+    """The messages with the images of the row's columns in them. Other media are refused."""
+    _refuse_other_media(row, messages)
+    if images := row_images(row):
+        from envs.image_rows import placed
+
+        messages = placed(messages, images)
+    sources = image_sources(messages)
+    if any(source is None for source in sources):
+        raise ValueError('a message has a place for an image, and the row has no "images" column')
+    check = _image_check.get()
+    if sources and check:
+        check(sources)
+    return messages
+
+
+@contextmanager
+def _checking_images(check_takes_images: Callable[[], object]) -> Iterator[dict[str, None]]:
+    """Put this around the check of a row. Gives the digests of the images that it would show, as a dict's keys."""
+    digests: dict[str, None] = {}
+
+    def check(sources: list[Any]) -> None:
+        try:
+            check_takes_images()
+        except UserError as error:
+            raise UserError(f'it has "images", but {error}') from None
+        from envs import pictures
+
+        if len(sources) > pictures.MAX_EPISODE_IMAGES:
+            raise pictures.too_many_images()
+        digests.update(dict.fromkeys(map(pictures.check_image, sources)))
+
+    token = _image_check.set(check)
+    try:
+        yield digests
+    finally:
+        _image_check.reset(token)
+
+
+def _refuse_other_media(row: Row, messages: list[Message]) -> None:
+    reason = 'but only text, and the images of an "image" or "images" column, can be shown to a model'
+    for name in _media_names(row):
+        if _plain_name(name) not in _IMAGE_COLUMNS:
+            raise ValueError(f'the "{name}" column holds media, {reason}. Leave such rows out. {_WAY_OUT}')
     for message in messages:
-        kinds = _media_names(message)  # Ollama keeps "images" beside the content.
+        kinds = [name for name in _media_names(message) if name != "images"]
         content = message.get("content")
         for part in content if isinstance(content, list) else []:
-            if isinstance(part, dict) and not isinstance(part.get("text"), str):
+            if isinstance(part, dict) and not isinstance(part.get("text"), str) and not is_image_part(part):
                 kinds.append(part.get("type") or ", ".join(part))
         if kinds:
             raise ValueError(f'a message has a part "{kinds[0]}", {reason}. Leave such rows out')

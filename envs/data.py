@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from envs.text_files import MAX_ROW_CHARS, SUFFIXES, TABLE_SUFFIXES, read_rows
 from verbatim.user_error import UserError, first_line
 
 CACHE_VERSION = 1  # raise it when text files are read differently, so that cached tables are made again
+_IMAGE_KEY = re.compile(r"[Ii]mage(s|_url)?['\"]:|['\"]type['\"]: ['\"]image")
 
 
 class Rows(Sequence[Row]):
@@ -50,6 +52,8 @@ class Rows(Sequence[Row]):
                 raise cause from None
             hint = "" if is_file else " Give a file, or a Hub data set as NAME[:CONFIG[:SPLIT]]."
             raise UserError(f"cannot load {source}: {first_line(cause)}{hint}") from None
+        self._folder = str(path.resolve().parent if is_file else Path.cwd())
+        self._stored_images = [] if self.is_text else self._keep_images_stored()
 
     def __len__(self) -> int:
         return len(self.table)
@@ -90,12 +94,30 @@ class Rows(Sequence[Row]):
         return list(names)
 
     def _decode(self, record: Row, index: int) -> Row:
+        images = {name: record.pop(name) for name in self._stored_images}
         text = record["json"] if self.is_text else str(record)
         if len(text) > MAX_ROW_CHARS:
             raise UserError(f"{self.where(index)}: over the limit of {MAX_ROW_CHARS:,} characters.")
-        if self.is_text:
-            return json.loads(text)
-        return _without_nulls(record)
+        row = json.loads(text) if self.is_text else _without_nulls(record)
+        if images or _IMAGE_KEY.search(text):
+            from envs.image_rows import with_folder, with_stored_images
+
+            return with_folder(row | with_stored_images(_without_nulls(images)), self._folder)
+        return row
+
+    def _keep_images_stored(self) -> list[str]:
+        """The columns of images. `datasets` would decode each whole, before its size can be checked."""
+        import datasets
+
+        names = []
+        for name, feature in self.table.features.items():
+            if isinstance(feature, datasets.Image):
+                self.table = self.table.cast_column(name, datasets.Image(decode=False))
+                names.append(name)
+            elif isinstance(getattr(feature, "feature", None), datasets.Image):
+                self.table = self.table.cast_column(name, datasets.List(datasets.Image(decode=False)))
+                names.append(name)
+        return names
 
 
 def _open_text_file(path: Path) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 from envs.base import Env, GroupInfo, Message, Reply, Row, Step
 from envs.columns import ANSWER_COLUMNS, check_prompt, find, prompt_of, reference_reply
 from envs.group_scoring import env_for_group, is_stepped_by_rollout
+from envs.messages import with_images_as_text
 from envs.numerals import last_number
 from envs.remote import request_json, without_key
 from episode import Episode
@@ -65,7 +66,7 @@ class Judge(Env):
         reference = find(task, ANSWER_COLUMNS)
         if reference is None:
             reference = reference_reply(task)
-        self.case = {"conversation": prompt_of(task), "reference": reference}
+        self.case = {"conversation": with_images_as_text(prompt_of(task)), "reference": reference}
         return self.case["conversation"]
 
     def step(self, reply: Reply) -> Step:

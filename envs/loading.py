@@ -20,6 +20,7 @@ BUILT_IN = {
     "gsm8k_retry": "gsm8k:Gsm8kRetry",
     "math": "math_answer:Math",
     "command": "command:Command",
+    "count": "count:Count",
     "judge": "judge:Judge",
     "skyrl_gym": "skyrl:SkyrlGym",
     "reasoning_gym": "reasoning:ReasoningGym",

@@ -112,3 +112,46 @@ def text_of(message: Message) -> str:
     if isinstance(content, list):
         return "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
     return "" if content is None else str(content)
+
+
+def is_image_part(part: Any) -> bool:
+    """transformers, OpenAI's two APIs and Qwen's data each write one differently."""
+    if not isinstance(part, dict):
+        return False
+    return part.get("type") in ("image", "image_url", "input_image") or ("image" in part and "type" not in part)
+
+
+def image_part(part: dict[str, Any]) -> dict[str, Any]:
+    """In the one form that is used here. Its image is None if the part only marks a place."""
+    sources = [part.get(key) for key in ("image", "image_url", "url", "path", "bytes")]
+    source = next((source for source in sources if source is not None), None)
+    if isinstance(source, dict) and "url" in source:
+        source = source["url"]
+    return {"type": "image", "image": source}
+
+
+def image_sources(messages: list[Message]) -> list[Any]:
+    """What each image of these messages is given as, in their order."""
+    sources = []
+    for message in messages:
+        sources += message.get("images") or ()  # Ollama keeps them beside the content.
+        content = message.get("content")
+        if isinstance(content, list):
+            sources += [image_part(part)["image"] for part in content if _is_image_in(message, part)]
+    return sources
+
+
+def _is_image_in(message: Message, part: Any) -> bool:
+    """A tool may return a list of records, one of whose keys happens to be "image"."""
+    return is_image_part(part) and ("type" in part or message.get("role") != "tool")
+
+
+def with_images_as_text(messages: list[Message]) -> list[Message]:
+    """For a reader of text alone, such as a judge. It is told where an image was."""
+    as_text = []
+    for message in messages:
+        if isinstance(message.get("content"), list) and image_sources([message]):
+            words = ["[image]" if is_image_part(part) else part.get("text", "") for part in message["content"]]
+            message = {**message, "content": "".join(words)}
+        as_text.append({key: value for key, value in message.items() if key != "images"})
+    return as_text

@@ -174,8 +174,20 @@ def accepted(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, 
 
 
 def content_hash(value: Any) -> int:
-    text = json.dumps(value, sort_keys=True, default=str)
+    text = json.dumps(value, sort_keys=True, default=_as_text)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+def _as_text(value: Any) -> str:
+    """The text of a PIL image has only its size and its address."""
+    if _is_pil_image(value):
+        data = getattr(value, "stored_bytes", None) or value.tobytes()
+        return f"{value.size} {hashlib.sha256(data).hexdigest()}"
+    return str(value)
+
+
+def _is_pil_image(value: Any) -> bool:
+    return hasattr(value, "getpixel") and hasattr(value, "tobytes")
 
 
 def _as_dict(row: Any) -> Row:
@@ -187,6 +199,8 @@ def _stable_text(leaf: Any) -> str:
     """Keys of several types could not be sorted, and an object's text may hold its address, which differs each run."""
     if isinstance(leaf, str):
         return repr(leaf)
+    if _is_pil_image(leaf):
+        return _as_text(leaf)
     return re.sub(r" at 0x[0-9a-f]+", "", repr(loggable(leaf)))
 
 

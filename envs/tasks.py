@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from envs.base import Row
-from envs.columns import prompt_identity
+from envs.columns import _checking_images, prompt_identity, row_images
 from envs.data import Rows
 from envs.loading import load
 from envs.mixing import as_list, set_names
@@ -39,6 +39,7 @@ class DataOptions:
     skip_bad_rows: bool = False
     needs_reward: bool = True  # if not, a row that names no env needs only a prompt
     check_row: Callable[[Row], None] = lambda row: None  # it raises ValueError, as an env's `check` does
+    check_takes_images: Callable[[], object] = lambda: None  # it raises UserError for a model of text alone
     record: DataRecord = field(default_factory=DataRecord)
 
 
@@ -126,9 +127,13 @@ class _Reader:
         first_problem = None
         for index, row in enumerate(rows):
             row_hashes[index] = content_hash(row)
-            problem = self._problem_of(rows, row)
+            with _checking_images(self._options.check_takes_images) as image_digests:
+                problem = self._problem_of(rows, row)
             if problem is None:
-                prompt_hashes[index] = content_hash(identify(row) or row)
+                identity = identify(row) or row
+                # The same question about two images is two tasks, even if the env shows them in a way of its own.
+                images = list(image_digests) or ([] if record.began_in_first_release else row_images(row))
+                prompt_hashes[index] = content_hash([identity, images] if images else identity)
                 continue
             is_usable[index] = False
             first_problem = first_problem or f"{rows.where(index)}: {problem}."

@@ -10,6 +10,7 @@ from typing import Any
 
 from envs.base import Env, Message, Reply, Step, ToolCall
 from envs.calls import call_from_async
+from envs.messages import image_part, is_image_part
 from verbatim.user_error import UserError
 
 CACHED_TOOLS = 256  # bounded, since a tool that is a closure keeps its episode's env alive
@@ -139,6 +140,8 @@ class ToolEnv(Env):
         """The tool message for a call. An error becomes its text, so that the model can try again."""
         try:
             result = await self._run(call)
+            if parts := _as_image_parts(result):
+                return {"role": "tool", "name": call.name, "tool_call_id": call.id, "content": parts}
             text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except Exception as error:
             self._errors += 1
@@ -158,6 +161,21 @@ class ToolEnv(Env):
             raise ValueError(f'no tool "{call.name}". The tools are: {", ".join([*tools, *schemas])}')
         tool = tools[call.name]
         return await call_from_async(tool, **_checked_arguments(tool, call.arguments))
+
+
+def _as_image_parts(result: Any) -> list[Any]:
+    """A result that shows images, as parts. It may be a PIL image, an image part, or a list of those and of text."""
+    parts = []
+    for item in result if isinstance(result, list | tuple) else [result]:
+        if isinstance(item, str):
+            parts.append({"type": "text", "text": item})
+        elif hasattr(item, "getpixel"):
+            parts.append({"type": "image", "image": item})
+        elif isinstance(item, dict) and (item.get("type") == "text" or ("type" in item and is_image_part(item))):
+            parts.append(item)
+        else:
+            return []
+    return parts if any(is_image_part(part) and image_part(part)["image"] is not None for part in parts) else []
 
 
 def _schema_names(env: ToolEnv) -> list[str]:

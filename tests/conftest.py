@@ -82,3 +82,11 @@ def tiny_model(tmp_path_factory):
     from tiny import save_model
 
     return functools.cache(lambda architecture="llama": save_model(tmp_path_factory.mktemp(architecture), architecture))
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """The same for models that take images, by their family."""
+    from vision_models import save_vision_model
+
+    return functools.cache(lambda family: save_vision_model(tmp_path_factory.mktemp(family), family))

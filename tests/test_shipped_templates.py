@@ -3,11 +3,10 @@
 import re
 
 import pytest
-from templates_at_hand import IMAGE_ONLY, NAMES, encode, full_render, load
+from templates_at_hand import NAMES, encode, full_render, load
 
 from episode import Turn
 from verbatim.templates.inspector import report
-from verbatim.user_error import UserError
 
 OPENING = [{"role": "user", "content": "What is the weather?"}]
 
@@ -52,12 +51,6 @@ def test_the_token_that_ends_a_turn_is_found(name, expected):
 
 def test_there_are_104():
     assert len(NAMES) == 104
-
-
-@pytest.mark.parametrize("name", IMAGE_ONLY)
-def test_templates_for_images_are_refused(name):
-    with pytest.raises(UserError, match="another --chat-template"):
-        load(name)
 
 
 @pytest.mark.slow

@@ -177,6 +177,14 @@ def load_tokenizer(folder: Path) -> Any:
         ) from None
 
 
+def own_template(folder: Path, tokenizer: Any) -> Any:
+    """The tokenizer's chat template, unless the processor has one in its older file and only that knows of images."""
+    file = folder / "chat_template.json"
+    if file.exists() and "image" not in str(tokenizer.chat_template):
+        return read_json(file).get("chat_template", tokenizer.chat_template)
+    return tokenizer.chat_template
+
+
 def end_token_ids(folder: Path) -> list[int]:
     """The stop ids of the generation config. Its sampling settings are ignored: they would change the policy."""
     for file in (folder / "generation_config.json", folder / "config.json"):

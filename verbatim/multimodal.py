@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from verbatim.model_files import load_config, weight_files
 
@@ -19,20 +24,33 @@ def is_multimodal(config: Any) -> bool:
 
 
 def auto_class(folder: Path) -> Any:
-    """Of some checkpoints, such as Qwen3.5's, the usual class loads only the text part. Mistral 3 lacks that class."""
+    """Of some checkpoints, such as Qwen3.5's, the usual class would load only the text part. Others lack that class."""
     config = load_config(folder)
-    if is_multimodal(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if is_multimodal(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return AutoModelForImageTextToText
     return AutoModelForCausalLM
 
 
-def tower_names(model: Any) -> tuple[str, ...]:
-    """The prefixes of the modules and weights that are no part of the language model."""
+def tower_modules(model: Any) -> list[Any]:
+    """The modules that are no part of the language model. A projector is among them."""
     if not is_multimodal(model.config):
-        return ()
+        return []
     decoder = model.get_decoder()
-    towers = [child for child in model.base_model.children() if decoder not in child.modules()]
+    return [child for child in model.base_model.children() if decoder not in child.modules()]
+
+
+def tower_names(model: Any) -> tuple[str, ...]:
+    """The prefixes of those modules' weights."""
+    towers = tower_modules(model)
     return tuple(f"{name}." for name, module in model.named_modules() if module in towers)
+
+
+def name_in_checkpoints(name: str, config: Any) -> str:
+    """Where transformers has a class for the text part alone, runs were first stored under that class's names."""
+    text_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if is_multimodal(config) and text_class and text_class.config_class is not type(config):
+        return name.replace("language_model.", "", 1)
+    return name
 
 
 class StoredLayout:

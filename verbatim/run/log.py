@@ -17,7 +17,7 @@ from verbatim.atomic import append_whole, write_atomically
 from verbatim.console import say
 from verbatim.ranks import Ranks
 from verbatim.run.folder import RunFolder, read_metrics
-from verbatim.run.wandb_log import WandbLog
+from verbatim.run.wandb_log import WandbLog, pictures_of
 from verbatim.step_files import files_by_step
 
 # The metrics in the console's line, each with its label and its format.
@@ -175,9 +175,22 @@ class RunLog:
         assert self.path
         kept = episodes if self.episode_limit < 0 else episodes[: self.episode_limit]
         if kept:
+            self._write_images(kept)
             (self.path / "episodes").mkdir(exist_ok=True)
             write_atomically(self.path / "episodes" / f"{kind}-{step:06d}.jsonl", _episode_lines(kept))
         return kept
+
+    def _write_images(self, episodes: Sequence[Episode]) -> None:
+        """Each is stored once, under the hash that episode files name it by."""
+        assert self.path
+        for episode in episodes:
+            for picture in pictures_of(episode):
+                file = self.path / "images" / picture.file_name
+                if not file.exists():
+                    file.parent.mkdir(exist_ok=True)
+                    partial_file = file.with_name(f".{file.name}.partial")
+                    partial_file.write_bytes(picture.data)
+                    partial_file.replace(file)
 
 
 def _episode_lines(episodes: Sequence[Episode]) -> Iterator[str]:

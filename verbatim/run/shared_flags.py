@@ -146,6 +146,8 @@ def add_template_flags(parser: Parser) -> None:
         help="Variables for the template.")
     add("--tool-format", choices=["auto", *TOOL_FORMATS], default="auto",
         help="How the model writes a tool call. auto finds that out from the template.")
+    add("--processor-kwargs", type=json_object, default={}, metavar="JSON",
+        help="Settings of the model's image processor, for the engine and the trainer alike.")
     add("--raw-prompts", action="store_true",
         help="Send a prompt that is a string as it is, with no chat template, as base models need.")
 

@@ -6,11 +6,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from envs.messages import image_sources
 from episode import Episode
 from verbatim.user_error import first_line
 
 TABLE_EPISODES = 8
 TIMEOUT_SECONDS = 30
+
+
+def pictures_of(episode: Episode) -> list[Any]:
+    """Those that it holds whole. An episode that was read from a file has only their hashes."""
+    return [source for source in image_sources(episode.messages) if hasattr(source, "file_name")]
 
 
 class WandbLog:
@@ -81,4 +87,9 @@ class WandbLog:
             turn_rewards = json.dumps([turn.reward for turn in e.turns])
             rows.append([step, e.env, e.group, e.reward, turn_rewards, e.stop_reason, e.transcript()])
         columns = ["step", "env", "group", "reward", "turn_rewards", "stop_reason", "conversation"]
+        pictures = [pictures_of(episode) for episode in episodes[:TABLE_EPISODES]]
+        if any(pictures):
+            columns.append("images")
+            for row, own in zip(rows, pictures, strict=True):
+                row.append([self.wandb.Image(picture.pixels(), caption=str(picture)) for picture in own] or None)
         return self.wandb.Table(columns=columns, data=rows)

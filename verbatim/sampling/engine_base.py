@@ -28,6 +28,7 @@ class EngineConfig:
     gpu_memory_fraction: float = 0.5
     cpu_kv_cache_gib: float = 1.0
     kwargs: dict[str, Any] = field(default_factory=dict)  # The user's own, for vLLM.
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 class Engine:
@@ -94,9 +95,10 @@ class Engine:
         for request_id, (sampled_ids, logprobs, finish_reason) in samples.items():
             request = self.running[request_id]
             turn = Turn(request.prompt_ids, sampled_ids, logprobs, finish_reason, self.version)
+            turn.images = list(request.images) or None
             stamp = self._stamps.pop(request_id, None)
             if stamp is None:  # An engine of the user's own is taken at its word.
-                stamp = Stamp.of(request.prompt_ids, sampled_ids, request.temperature)
+                stamp = Stamp.of(request.prompt_ids, sampled_ids, request.temperature, request.image_hashes)
             turn.stamp = str(stamp)
             turns[request_id] = turn
         return turns

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from envs import Env, Limits, Message, Step
+from envs.messages import image_sources, text_of
 from envs.tools import _refuse_unserved_schemas, tool_schema
 from episode import copy_nested
 from verbatim.templates.message_forms import as_text_message
@@ -17,8 +18,11 @@ from verbatim.user_error import UserError, first_line
 MAX_REWARD = 1e12
 
 
-def checked_messages(value: Any, method: str, max_chars: int) -> list[Message]:
-    """The opening messages of `reset`, or the observation of `step`. They are copies, which the env cannot change."""
+def checked_messages(value: Any, method: str, max_chars: int, earlier: list[Message] | None = None) -> list[Message]:
+    """The opening messages of `reset`, or the observation of `step`. They are copies, which the env cannot change.
+
+    `earlier` are the episode's messages so far, whose images count towards its limit.
+    """
     if isinstance(value, str):
         value = [{"role": "user", "content": value}]
     if not isinstance(value, list) or not value:
@@ -28,9 +32,13 @@ def checked_messages(value: Any, method: str, max_chars: int) -> list[Message]:
         json.dumps([message.get("tool_calls") for message in messages])
     except (TypeError, ValueError) as error:
         raise UserError(f"the env's {method}() gave a message that cannot be read: {first_line(error)}") from None
-    size = sum(len(message["content"]) for message in messages)
+    size = sum(len(text_of(message)) for message in messages)
     if size > max_chars:
         raise UserError(f"the env's {method}() gave {size:,} characters. The limit is {max_chars:,}.")
+    if image_sources(messages):
+        from envs.pictures import with_pictures
+
+        return with_pictures(messages, earlier or [])
     return messages
 
 

@@ -34,8 +34,7 @@ class _Reply:
         )
 
     def add(self, part: Turn) -> None:
-        expected = Stamp.of(self.remainder().prompt_ids, part.sampled_ids, self.request.temperature)
-        if part.stamp != str(expected):
+        if part.stamp != self._stamp(self.remainder().prompt_ids, part.sampled_ids):
             self.wrong_stamp = self.wrong_stamp or part.stamp
         self.sampled_ids += part.sampled_ids
         self.logprobs += part.logprobs
@@ -46,10 +45,14 @@ class _Reply:
         sampled_ids = self.sampled_ids[:length]
         versions = self.versions[:length]
         turn = Turn(self.request.prompt_ids, sampled_ids, self.logprobs[:length], finish_reason, versions[0])
-        turn.stamp = self.wrong_stamp or str(Stamp.of(self.request.prompt_ids, sampled_ids, self.request.temperature))
+        turn.stamp = self.wrong_stamp or self._stamp(self.request.prompt_ids, sampled_ids)
+        turn.images = list(self.request.images) or None
         if versions[-1] != versions[0]:
             turn.token_versions = versions
         return turn
+
+    def _stamp(self, prompt_ids: list[int], sampled_ids: list[int]) -> str:
+        return str(Stamp.of(prompt_ids, sampled_ids, self.request.temperature, self.request.image_hashes))
 
 
 class PausingEngine:

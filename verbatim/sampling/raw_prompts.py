@@ -6,6 +6,8 @@ from typing import Any
 from envs import Message
 from envs.base import Row
 from envs.columns import prompt_identity
+from envs.messages import image_sources
+from verbatim.user_error import UserError
 
 
 def raw_text(row: Any, returned_by_reset: Any, messages: list[Message]) -> str | None:
@@ -17,6 +19,8 @@ def raw_text(row: Any, returned_by_reset: Any, messages: list[Message]) -> str |
 
 
 def joined_text(messages: list[Message]) -> str:
+    if image_sources(messages):
+        raise UserError("the prompt has an image, which --raw-prompts cannot show.")
     text = messages[0]["content"]
     for message in messages[1:]:  # A row may also have a system prompt, or a prefill.
         separator = "" if message["role"] == "assistant" else "\n\n"

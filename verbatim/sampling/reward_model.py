@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from envs.messages import with_images_as_text
 from envs.remote import request_json
 from episode import Episode
 from verbatim.model_files import fetch, load_config, load_tokenizer
@@ -53,6 +54,7 @@ class RewardModel:
         tools = episode.tools
         if episode.contexts:
             messages, tools = episode.conversation(episode.contexts[-1])  # The score goes to the last turn.
+        messages = with_images_as_text(messages)
         if self.template:
             text = self.template.render(messages, tools, add_generation_prompt=False)
             ids = self.template.codec.encode(text)

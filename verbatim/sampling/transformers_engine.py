@@ -3,8 +3,10 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from episode import Request
@@ -28,9 +30,10 @@ class _Row:
     logprobs: list[float] = field(default_factory=list)
     finish_reason: str | None = None
     fed_prompt_ids: list[int] = field(default_factory=list)  # As they went into the model.
+    fed_images: list[str] = field(default_factory=list)
 
     def stamp(self) -> Stamp:
-        return Stamp.of(self.fed_prompt_ids, self.sampled_ids, self.request.temperature)
+        return Stamp.of(self.fed_prompt_ids, self.sampled_ids, self.request.temperature, self.fed_images)
 
 
 class TransformersEngine(Engine):
@@ -84,15 +87,18 @@ class TransformersEngine(Engine):
             row.fed_prompt_ids = ids[is_real].tolist()
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         cache = None
+        with_images = self._image_inputs(rows, inputs, mask)
         while any(row.finish_reason is None for row in rows):
-            output = self.model(
-                inputs,
-                attention_mask=mask,
-                position_ids=positions,
-                past_key_values=cache,
-                use_cache=True,
-                logits_to_keep=1,
-            )
+            arguments = {"input_ids": inputs, "position_ids": positions, "attention_mask": mask}
+            forward = partial(self.model, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            if with_images and cache is None:
+                arguments |= with_images.arguments
+                with with_images.embedding(self.model):
+                    output = forward(**arguments)
+                # Qwen-VL's have three dimensions. They are equal for text, with which a prompt ends.
+                positions = arguments["position_ids"].view(-1, *inputs.shape)[0]
+            else:
+                output = forward(**arguments)
             cache = output.past_key_values
             # A finished row stays in the batch, and repeats its last id at its last position.
             inputs = inputs[:, -1:].clone()
@@ -109,6 +115,23 @@ class TransformersEngine(Engine):
                     self._stamps[row.request_id] = row.stamp()
                     finished[row.request_id] = (row.sampled_ids, row.logprobs, row.finish_reason)
             yield finished
+
+    def _image_inputs(self, rows: list[_Row], ids: torch.Tensor, mask: torch.Tensor) -> Any:
+        """None if no row has an image."""
+        if not any(row.request.images for row in rows):
+            return None
+        from verbatim.image_processor import load_processor
+        from verbatim.vision import PlacedImage, Vision
+
+        processor = load_processor(self.config.model, self.config.processor_kwargs)
+        nodes = np.arange(ids.numel()).reshape(ids.shape)
+        paths = [row_nodes[is_real] for row_nodes, is_real in zip(nodes, mask.cpu().numpy(), strict=True)]
+        images = []
+        for row, path in zip(rows, paths, strict=True):
+            own = [PlacedImage(span.picture, path[span.start : span.end]) for span in row.request.images]
+            row.fed_images = [image.picture for image in own]
+            images += own
+        return Vision(self.model.base_model, processor, self.config.dtype, self.device).inputs(ids, images, paths)
 
     def _extend(self, row: _Row, logits: torch.Tensor) -> None:
         id, logprob = _sample(logits, row.request, row.generator)

@@ -9,13 +9,16 @@ import torch
 
 from episode import Request
 from verbatim.model_files import load_tokenizer
+from verbatim.multimodal import StoredLayout
 from verbatim.ranks import Ranks
 from verbatim.sampling.engine_base import Engine, EngineConfig, Requests, Samples, Weights
 from verbatim.sampling.receipt import Receipt
 from verbatim.sampling.stop_strings import has_just_stopped
+from verbatim.sampling.vllm_options import takes_images
 from verbatim.sampling.vllm_start import start_llm
 from verbatim.sampling.vllm_weights import reload_weights
 from verbatim.stamp import Stamp
+from verbatim.user_error import UserError
 
 
 class VllmEngine(Engine):
@@ -28,14 +31,19 @@ class VllmEngine(Engine):
         self.on_gpu = ranks.device.type == "cuda"
         self.asleep = False
         self._temperatures: dict[str, float] = {}  # Of the running requests, as vLLM holds them.
+        self._image_hashes: dict[int, list[str]] = {}  # Likewise.
         self._ever_loaded: set[str] = set()
         self.llm = start_llm(config, ranks)
 
     def _advance(self, requests: Requests) -> Samples:
         for request_id, request in requests.items():
             prompt: Any = {"type": "token", "prompt_token_ids": request.prompt_ids}
+            if request.images:
+                prompt = self._images.prompt(request)
             parameters = self._sampling_parameters(request)
-            self.llm.llm_engine.add_request(str(request_id), prompt, parameters)
+            internal_id = self.llm.llm_engine.add_request(str(request_id), prompt, parameters)
+            if request.images:
+                self._image_hashes[request_id] = self._images.in_use(internal_id)
             self._temperatures[str(request_id)] = parameters.temperature
         # Even an eager vLLM compiles a sum, for token ranks that we never read. On a CPU that takes a C++ compiler.
         with nullcontext() if self.on_gpu else torch.compiler.set_stance("force_eager"):
@@ -47,7 +55,9 @@ class VllmEngine(Engine):
                 logprobs = sample.logprobs.logprobs
                 assert sample.logprobs.token_ids == list(sample.token_ids)
                 temperature = self._temperatures.pop(output.request_id)
-                self._stamps[int(output.request_id)] = Stamp.of(output.prompt_token_ids, sample.token_ids, temperature)
+                images = self._image_hashes.pop(int(output.request_id), [])
+                stamp = Stamp.of(output.prompt_token_ids, sample.token_ids, temperature, images)
+                self._stamps[int(output.request_id)] = stamp
                 finished[int(output.request_id)] = (list(sample.token_ids), logprobs, sample.finish_reason)
         if any(request.stop for request in self.running.values()):
             self._end_at_own_stop_strings(finished)
@@ -68,6 +78,19 @@ class VllmEngine(Engine):
                 finished[request_id] = self._sample_so_far(request_id, state, "stop")
                 self.llm.llm_engine.abort_request([str(request_id)])
                 del self._temperatures[str(request_id)]
+                self._image_hashes.pop(request_id, None)
+
+    @cached_property
+    def _images(self) -> Any:
+        from verbatim.sampling.vllm_images import VllmImages
+
+        if not self._has_tower:
+            raise UserError('a prompt has an image, and --engine-kwargs has "language_model_only". Leave that out.')
+        return VllmImages(self.llm, self.config)
+
+    @cached_property
+    def _has_tower(self) -> bool:
+        return takes_images(self.config)
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -87,7 +110,8 @@ class VllmEngine(Engine):
 
     def _sample_so_far(self, request_id: int, state: Any, reason: str) -> tuple[list[int], list[float], str]:
         ids = list(state.detokenizer.output_token_ids)
-        self._stamps[request_id] = Stamp.of(state.prompt_token_ids, ids, state.temperature)
+        images = self._image_hashes.get(request_id, [])
+        self._stamps[request_id] = Stamp.of(state.prompt_token_ids, ids, state.temperature, images)
         return ids, list(state.logprobs_processor.logprobs.logprobs), reason
 
     def _sampling_parameters(self, request: Request) -> Any:
@@ -120,6 +144,8 @@ class VllmEngine(Engine):
 
     def _reload(self, weights: Weights) -> list[str]:
         """Returns the parameters that vLLM has loaded in some earlier sync, and did not load in this one."""
+        if self._has_tower:
+            weights = _with_towers(weights, StoredLayout(self.config.model))
         loaded = reload_weights(self.llm, weights, self.on_gpu)
         self._ever_loaded |= loaded
         return sorted(self._ever_loaded - loaded)
@@ -134,12 +160,15 @@ class VllmEngine(Engine):
             self.llm.llm_engine.abort_request([str(id) for id in self.running])
         super()._reset()
         self._temperatures.clear()
+        self._image_hashes.clear()
         core = self.llm.llm_engine.engine_core.engine_core
         # A GPU schedules steps ahead, and those hold blocks of the cache.
         while core.batch_queue or core.scheduler.has_requests():
             self.llm.llm_engine.step()
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM did not reset its prefix cache")
+        if self._has_tower:
+            self.llm.llm_engine.reset_encoder_cache()  # A reload empties it, and does not tell vLLM's scheduler.
 
     def count_cached_blocks(self) -> int:
         scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
@@ -154,3 +183,12 @@ class VllmEngine(Engine):
         self.llm.llm_engine.engine_core.shutdown()
         del self.llm
         gc.collect()
+
+
+def _with_towers(weights: Weights, stored: StoredLayout) -> Weights:
+    """A tower never changes, but vLLM drops all its weights when it sleeps. These come from the model's files."""
+    names = ["lm_head.weight"]  # A stored copy of a tied head would be stale.
+    for name, tensor in weights:
+        names.append(name)
+        yield name, tensor
+    yield from stored.tensors_beside(names)

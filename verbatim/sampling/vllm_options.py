@@ -27,6 +27,7 @@ _SET_BY_FLAG = {
     "gpu_memory_utilization": "--gpu-memory-fraction",
     "kv_cache_memory_bytes": "--cpu-kv-cache-gib (on a GPU, --gpu-memory-fraction)",
     "skip_tokenizer_init": "--stop",
+    "mm_processor_kwargs": "--processor-kwargs",
 }
 
 _REFUSED_BECAUSE = {
@@ -37,7 +38,8 @@ _REFUSED_BECAUSE = {
         "hf_config_path",
         "hf_overrides",
         "kv_cache_dtype",
-        "language_model_only",
+        "limit_mm_per_prompt",
+        "mm_processor_cache_gb",
         "load_format",
         "model_class_overrides",
         "model_weights",
@@ -111,16 +113,44 @@ def llm_options(config: EngineConfig, ranks: Ranks) -> dict[str, Any]:
         "logprobs_mode": "processed_logprobs",  # After the temperature, as the trainer computes them.
         "generation_config": "vllm",  # The checkpoint's top-k or repetition penalty must not apply.
         "skip_tokenizer_init": not config.stop_strings,
-        "language_model_only": True,  # A checkpoint's image and audio towers are not loaded.
+        "language_model_only": True,  # No tower is loaded.
         "hf_overrides": _missing_settings(text_config),
         "seed": (config.seed * ranks.engine_count + ranks.engine_index) % 2**32,  # It also seeds `random`.
     }
+    if takes_images(config):
+        required |= _image_options(config, ranks)
     if ranks.device.type == "cuda":
         for_device = _gpu_options(config, _is_recurrent(required))
     else:
         _check_cpu_can_run(config, text_config)
         for_device = _cpu_options(config, text_config.model_type, _is_recurrent(required))
     return required | for_device | {"use_tqdm_on_load": False} | config.kwargs
+
+
+def takes_images(config: EngineConfig) -> bool:
+    """An env may show an image at any turn, so a model that can take one always gets its tower."""
+    if config.kwargs.get("language_model_only") or not hasattr(load_config(config.model), "vision_config"):
+        return False
+    from verbatim.image_processor import load_processor
+
+    try:
+        load_processor(config.model, config.processor_kwargs)
+    except UserError:
+        return False  # The first image, if any comes, raises this error again.
+    return True
+
+
+def _image_options(config: EngineConfig, ranks: Ranks) -> dict[str, Any]:
+    from envs.pictures import MAX_EPISODE_IMAGES
+
+    return {
+        "language_model_only": False,
+        "skip_tokenizer_init": False,
+        "limit_mm_per_prompt": {"image": MAX_EPISODE_IMAGES, "video": 0, "audio": 0},
+        "mm_processor_kwargs": config.processor_kwargs,
+        "mm_processor_cache_gb": 0,  # With its cache, vLLM would hand out an image's tensors only the first time.
+        "skip_mm_profiling": ranks.device.type == "cpu",  # It only sizes the cache, and a flag does that on a CPU.
+    }
 
 
 def _missing_settings(text_config: Any) -> dict[str, Any]:

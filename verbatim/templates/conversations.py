@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from envs.base import Row
+from envs.columns import _checking_images
 from envs.data import Rows
 from envs.mixing import as_list, mixed_positions, set_names
 from envs.split import DataRecord
@@ -97,8 +98,9 @@ class Conversations:
                 try:
                     if not _is_wanted(row, self._min_reward):
                         continue
-                    row_examples = self._examples(row)
-                    task_hashes.append(task_hash(row))
+                    with _checking_images(self.template.image_processor) as image_digests:
+                        row_examples = self._examples(row)
+                    task_hashes.append(task_hash(row, list(image_digests)))
                 except (ValueError, UserError) as error:
                     problems.append(f"{rows.where(index)}: {str(error).rstrip('.')}.")
                     if not self._skips_bad_rows:

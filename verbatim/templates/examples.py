@@ -1,12 +1,22 @@
 """One row of supervised data, read as messages and the places of those to train. docs/sft.md lists the forms."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from envs import Message
 from envs.base import Row
-from envs.columns import PROMPT_COLUMNS, check_prompt, conversation_of, find, prompt_identity, prompt_of, tool_settings
+from envs.columns import (
+    PROMPT_COLUMNS,
+    check_prompt,
+    conversation_of,
+    find,
+    prompt_identity,
+    prompt_of,
+    tool_settings,
+    with_images,
+)
 from envs.messages import as_messages
 from envs.tasks import content_hash
 from envs.tools import tool_schema
@@ -44,7 +54,8 @@ def read_examples(row: Row) -> list[Example]:
         tools = tools_of(row)
         if contexts[-1].get("tools") is not None:
             tools = [tools[place] for place in contexts[-1]["tools"]]
-        messages = [as_text_message(message) for message in row["messages"][start : contexts[-1]["reply"] + 1]]
+        logged = with_images({}, row["messages"][start : contexts[-1]["reply"] + 1])
+        messages = [as_text_message(message) for message in logged]
         places = [context["reply"] - start for context in contexts]
         examples.append(Example(messages, tools, places, text_prompt=_logged_text_prompt(row, messages[: places[0]])))
     return examples
@@ -91,11 +102,13 @@ def tools_of(row: Row) -> list[Row]:
     return [tool_schema(tool) for tool in tools]
 
 
-def task_hash(row: Row) -> int:
+def task_hash(row: Row, image_digests: Sequence[str] = ()) -> int:
     """It keeps one task on one side of the split, and holds out the same rows as RL does on the same file.
 
     Stored runs find their split by it, so it reads "messages" as they are written, whatever their masks say.
     """
+    if image_digests and not is_logged_episode(row):
+        return content_hash([prompt_identity(row), list(image_digests)])
     if any(row.get(column) for column in PROMPT_COLUMNS) or not _has_standard_messages(row):
         return content_hash(prompt_identity(row))
     messages = [as_text_message(message) for message in row["messages"]]
@@ -113,6 +126,8 @@ def task_hash(row: Row) -> int:
 
 def _logged_text_prompt(row: Row, opening: list[Message]) -> str | None:
     """The log has only messages, and its task tells whether they came from a string."""
+    if not opening or not isinstance(opening[-1]["content"], str):
+        return None
     task_prompt = prompt_identity(row.get("task") or {})
     if isinstance(task_prompt, str) or (task_prompt is None and len(opening) == 1):
         return opening[-1]["content"]
@@ -140,8 +155,8 @@ def _prompt_and_rest(row: Row) -> tuple[list[Message], list[Message]]:
                 f'or an "instruction" and an "output" (found: {", ".join(row)})'
             )
         if reply is None or not _awaits_reply(row, conversation):
-            prompt_of(row | {"prompt": conversation})  # It refuses media, and settings that cannot be applied.
-            return [], conversation
+            prompt_of(row | {"prompt": conversation})  # It refuses settings that cannot be applied.
+            return [], with_images(row, conversation)
         row = row | {"prompt": conversation}
 
     check_prompt(row, used=[*tool_settings(row), "extra_info"])  # Tools are only shown here, and never run.

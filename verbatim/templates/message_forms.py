@@ -1,10 +1,12 @@
 """Putting messages into a form that a given template shows in full. docs/templates.md lists these folds."""
 
 import json
+import secrets
 from collections.abc import Callable
 from typing import Any
 
 from envs import Message
+from envs.messages import image_part, is_image_part
 from verbatim.templates.call_forms import PLAIN_SPELLING, Spelling
 from verbatim.templates.probe import REASONING_FIELDS, Probe
 from verbatim.user_error import UserError
@@ -13,16 +15,18 @@ PLAIN_TOOLS = """You can call these tools:
 {schemas}
 To call one, write <tool_call>{{"name": "tool name", "arguments": {{...}}}}</tool_call> and wait for its result."""
 
+_IMAGE_MARK = f"image{secrets.token_hex(12)}"  # It is random, so no text holds it.
 PART_TYPES = ("text", "image", "image_url", "input_image", "audio", "input_audio", "video", "file")
 
 
 def as_text_message(message: Any) -> Message:
-    """A copy whose content is a string and whose calls have the usual shape."""
+    """A copy whose content is a string, or parts if it has images, and whose calls have the usual shape."""
     has_role = isinstance(message, dict) and isinstance(message.get("role"), str)
     if not has_role or not any(key in message for key in ("content", "tool_calls", *REASONING_FIELDS)):
         raise UserError(f'a message must be a dict with "role" and "content", not {str(message)[:80]!r}.')
     copy = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
-    copy["content"] = _text_of(message)
+    copy["content"] = _content_of(message)
+    copy.pop("images", None)
     if thoughts := _thinking_parts(message):
         copy["reasoning_content"] = "".join(str(part.get("thinking", "")) for part in thoughts)
     if message.get("tool_calls"):
@@ -39,7 +43,7 @@ def pop_reasoning(message: Message) -> str | None:
     return None
 
 
-def _text_of(message: Message) -> str:
+def _content_of(message: Message) -> str | list[dict[str, Any]]:
     """The content, which may be missing, a string, or a list of parts as in OpenAI's API."""
     role = message["role"]
     content = message.get("content")
@@ -49,18 +53,41 @@ def _text_of(message: Message) -> str:
         content = json.dumps(content, ensure_ascii=False, default=str)
     parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
     parts = [part for part in parts if part not in _thinking_parts(message)]
-    for part in parts:
-        if message.get("images"):
-            kind = "image"
-        elif isinstance(part, dict):
-            kind = str(part.get("type"))
-        else:
-            kind = type(part).__name__
+    parts = [{"type": "image", "image": image} for image in message.get("images") or ()] + parts
+    for place, part in enumerate(parts):
+        if is_image_part(part):
+            parts[place] = image_part(part)
+            continue
+        kind = str(part.get("type")) if isinstance(part, dict) else type(part).__name__
         if kind != "text":
-            raise UserError(f"a {role} message has {kind} content. Only text is supported.")
+            raise UserError(f"a {role} message has {kind} content. Only text and images are supported.")
         if not isinstance(part.get("text"), str):
             raise UserError(f"the content of a {role} message must be a string, not {part.get('text')!r:.80}.")
-    return "".join(part["text"] for part in parts)
+    if all(part["type"] == "text" for part in parts):
+        return "".join(part["text"] for part in parts)
+    if role == "assistant":
+        raise UserError("an assistant's message has an image, which no model here can sample.")
+    return [part if part["type"] == "image" else {"type": "text", "text": part["text"]} for part in parts]
+
+
+def _with_marks(message: Message) -> Message:
+    """Its content as one string, so that it can be folded as any other."""
+    if isinstance(message["content"], str):
+        return message
+    return {**message, "content": "".join(part.get("text", _IMAGE_MARK) for part in message["content"])}
+
+
+def _with_image_parts(message: Message) -> Message:
+    """This undoes `_with_marks`. A template needs to know only where an image is."""
+    if _IMAGE_MARK not in message["content"]:
+        return message
+    parts: list[dict[str, Any]] = []
+    for index, text in enumerate(message["content"].split(_IMAGE_MARK)):
+        if index:
+            parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
+    return {**message, "content": parts}
 
 
 def _is_data(content: Any) -> bool:
@@ -94,6 +121,12 @@ def _as_call(call: Any) -> dict[str, Any]:
 
 
 def result_as_user(message: Message) -> Message:
+    if isinstance(message["content"], list):
+        opening = {"type": "text", "text": "<tool_response>\n"}
+        return {
+            "role": "user",
+            "content": [opening, *message["content"], {"type": "text", "text": "\n</tool_response>"}],
+        }
     return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
 
 
@@ -118,7 +151,7 @@ def fold(
 
     served.jinja makes the same folds for an exported model, so a change here belongs there too.
     """
-    messages = [guard(as_text_message(message)) for message in messages]
+    messages = [guard(_with_marks(as_text_message(message))) for message in messages]
     for place, message in enumerate(messages):
         if message["role"] == "developer":
             is_shown = probe.takes_role("developer") if place else probe.takes_developer
@@ -138,7 +171,8 @@ def fold(
         elif role == "tool":
             # gemma3 has no tool role, and gptoss takes a result only after a call.
             is_shown = probe.calls.shows_results if follows_calls else probe.takes_role("tool")
-            if schemas_as_text or not is_shown:
+            hides_images = _IMAGE_MARK in message["content"] and not probe.shows_images("tool")
+            if schemas_as_text or not is_shown or hides_images:
                 message = result_as_user(message)
         elif role == "system":
             # gemma takes no system message, and cohere takes one only at the start.
@@ -157,7 +191,7 @@ def fold(
         else:
             folded.append(message)
         previous_became_user = became_user
-    return probe.call_form.applied(folded)
+    return probe.call_form.applied([_with_image_parts(message) for message in folded])
 
 
 def _with_schemas(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:

@@ -46,8 +46,7 @@ class Probe:
         self.second = render([USER, ASSISTANT, observation("user")], self.formed_tools(self.fewest_tools))
         if ASK not in self.first or SEE not in after(self.second, SAY):
             raise UserError(
-                f"{name} does not show the text of its messages; it may expect lists of parts, as templates for "
-                "images do. Pass another --chat-template, such as chatml."
+                f"{name} does not show the text of its messages. Pass another --chat-template, such as chatml."
             )
 
         # gemma refuses a system message, and two user messages in a row.
@@ -120,6 +119,18 @@ class Probe:
             gives_turn = role == "user" or self.always_prompts or prompt != self._finished(messages)
             self._roles[role] = is_shown and gives_turn
         return self._roles[role]
+
+    def shows_images(self, role: str) -> bool:
+        """Whether an image changes the render of a user's message or a tool's result, and is not just printed."""
+        if f"{role} image" not in self._roles:
+            reply = CALLER if self.calls.shows_results and role == "tool" else ASSISTANT
+            text = {"type": "text", "text": SEE}
+            renders = []
+            for parts in ([text], [{"type": "image"}, text]):
+                renders.append(self.attempt([USER, reply, {**observation(role), "content": parts}]))
+            prints_parts = f"'{SEE}'" in renders[1] or f'"text": "{SEE}"' in renders[1]
+            self._roles[f"{role} image"] = SEE in renders[1] and renders[0] != renders[1] and not prints_parts
+        return self._roles[f"{role} image"]
 
     def tool_format(self) -> str | None:
         """The format whose parser reads the template's own calls back, "plain" with no tool support, else None."""

@@ -4,7 +4,8 @@ The templates that comments name, such as gptoss, are files in the chat_template
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from typing import Any
 import jinja2
 
 from envs import Message
+from envs.messages import image_sources
 from verbatim.templates.message_forms import fold
-from verbatim.templates.probe import Probe
+from verbatim.templates.probe import ASSISTANT, USER, Probe, observation
 from verbatim.templates.refused_replies import with_replies_accepted
 from verbatim.templates.rendered import GenerationPrompt
 from verbatim.templates.reply_parser import TOOL_FORMATS, Tools
@@ -66,6 +68,12 @@ def _named_templates(tokenizer: Any) -> dict[str, str]:
     return tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
 
 
+def _with_parts(message: Message) -> Message:
+    if not isinstance(message.get("content"), str):
+        return message
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
 class Renderer:
     """A chat template, with what probing it has shown.
 
@@ -99,6 +107,12 @@ class Renderer:
         self.name = f"chat template {name}" if name else "the model's chat template"
         self.kwargs = kwargs or {}
         self.now = now or datetime.now()
+        self.wants_parts = False
+        self.wants_parts = self._shows_only_parts()
+        # The model's folder, and --processor-kwargs. Its processor is loaded when the first image comes.
+        self.model_folder: Path | None = None
+        self.processor_kwargs: dict[str, Any] = {}
+        self.has_met_images = False
         self.probe = Probe(self._render, self.name, self.source + self.tool_source)
         # The source of zephyr names eos_token, and only a render spells it out.
         self.codec = TextCodec(tokenizer, markup=self.source + self.probe.second)
@@ -129,14 +143,37 @@ class Renderer:
         """Like `render`, but a reply that the template refuses is an error, and gets no other form."""
         if self._lacks_template:
             raise UserError(f"the model has no chat template, so a prompt must be a string, with no tools. {_CHOICES}")
+        guard = self._guard_message
+        if any(isinstance(message, dict) and image_sources([message]) for message in messages):
+            guard = self._guard_with_images()
         plain_tools = self.tool_format == "plain"
         schemas = self.guard(tools or [])
-        folded = fold(messages, schemas, self.probe, plain_tools, self._guard_message, self.name)
+        folded = fold(messages, schemas, self.probe, plain_tools, guard, self.name)
         if plain_tools or not schemas:
             if self.probe.fewest_tools:
                 raise UserError(f"{self.name} renders only with tools. Give the env some, or pass another template.")
             schemas = self.probe.fewest_tools  # There are none, or `fold` has written them into the system message.
         return self._render(folded, self.probe.formed_tools(schemas), add_generation_prompt)
+
+    def encode(self, text: str, messages: list[Message], continues: bool = False) -> list[int]:
+        """The ids of a render, in which the images of `messages` are shown. If there are any, it has `images`."""
+        if not image_sources(messages):
+            return self.codec.encode(text, continues)
+        from verbatim.templates import images
+
+        return images.encode(self.codec, self.image_processor(), text, messages, continues)
+
+    def image_processor(self) -> Any:
+        """It raises UserError if the model or the template takes no images."""
+        if self.model_folder is None:
+            raise UserError("a message has image content. Only text can be shown without a model's processor.")
+        from verbatim.image_processor import load_processor
+
+        processor = load_processor(self.model_folder, self.processor_kwargs)
+        if not self.probe.shows_images("user"):
+            raise UserError(f"{self.name} shows no images. Pass a --chat-template that was made for this model.")
+        self.has_met_images = True
+        return processor
 
     def render_prefill(self, history: list[Message], prefill: Message, tools: Tools | None) -> str:
         """Like `render`, but it ends inside the assistant's message `prefill`."""
@@ -183,6 +220,8 @@ class Renderer:
 
     def _render(self, messages: list[Message], tools: Tools | None = None, add_generation_prompt: bool = True) -> str:
         source = self.tool_source if tools else self.source
+        if self.wants_parts:
+            messages = [_with_parts(message) for message in messages]
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
@@ -201,6 +240,24 @@ class Renderer:
                 f'{self.name} raised "{first_line(error)}" on messages from {roles}. '
                 "Check --chat-template-kwargs, or pass another --chat-template."
             ) from None
+
+    def _shows_only_parts(self) -> bool:
+        """smolvlm's template shows nothing of a content that is a string."""
+        conversation = [USER, ASSISTANT, observation("user")]
+
+        def shows_all(messages: list[Message]) -> bool:
+            with suppress(UserError):
+                text = self._render(messages)
+                return all(message["content"] in text for message in conversation)
+            return False
+
+        return not shows_all(conversation) and shows_all([_with_parts(message) for message in conversation])
+
+    def _guard_with_images(self) -> Callable[[Message], Message]:
+        """A reply may otherwise spell an image's token, as it may spell other markup of its own."""
+        processor = self.image_processor()
+        guard_image_tokens = make_guard([processor.placeholder, processor.feature_token])
+        return lambda message: guard_image_tokens(self._guard_message(message))
 
     def _guard_message(self, message: Message) -> Message:
         if message["role"] == "assistant":

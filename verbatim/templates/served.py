@@ -104,7 +104,7 @@ def _needs_folds(template: Renderer) -> bool:
     takes_all = takes_roles and probe.takes_system and probe.takes_developer and probe.takes_repeats
     takes_calls = template.tool_format != "plain" and probe.calls.shows_results
     has_own_forms = probe.call_form.arguments_as_text or probe.needs_bare_tools or probe.fewest_tools == []
-    return not takes_all or not takes_calls or has_own_forms
+    return template.wants_parts or not takes_all or not takes_calls or has_own_forms
 
 
 def _fold_settings(template: Renderer) -> dict[str, Any]:
@@ -131,5 +131,7 @@ def _fold_settings(template: Renderer) -> dict[str, Any]:
         "reasoning_field": probe.reasoning_field,
         "reasoning_fields": list(REASONING_FIELDS),
         "reasoning_frame": list(probe.reasoning_frame),
+        "wants_parts": template.wants_parts,
+        "result_images": probe.shows_images("tool"),
         "part_types": list(PART_TYPES),
     }

@@ -4,6 +4,7 @@ The templates that comments name, such as gptoss, are files in the chat_template
 """
 
 from envs import Message
+from envs.messages import image_sources
 from episode import Turn
 from verbatim.templates.message_forms import as_text_message, pop_reasoning
 from verbatim.templates.probe import USER, after, observation
@@ -31,12 +32,16 @@ def turns_at(template: Renderer, messages: list[Message], places: list[int], too
         if message.get("tool_calls"):
             target = _without_afterword(template, target)
         target_ids = template.codec.encode(target, continues=True)
-        turns.append(Turn(template.codec.encode(prompt), _ended(template, target_ids, message)))
+        prompt_ids = template.encode(prompt, history)
+        images = getattr(prompt_ids, "images", None)
+        turns.append(Turn(prompt_ids, _ended(template, target_ids, message), images=images))
     return turns
 
 
 def raw_turns_at(template: Renderer, messages: list[Message], places: list[int]) -> list[Turn]:
     """For --raw-prompts: the messages are one text, joined as they are in a rollout."""
+    if image_sources(messages):
+        raise UserError("it has an image, which --raw-prompts cannot show.")
     texts = [written_text(message, template.probe) for message in messages]
     has_replied = False
     for place in range(1, len(messages)):
@@ -79,8 +84,10 @@ def _with_reasoning_in_place(template: Renderer, message: Message) -> Message:
     """Most data has <think> in the content, also for a template that needs it in a field, such as gptoss."""
     opener, _ = template.probe.reasoning_markers
     needs_field = opener != "<think>" or template.probe.doubles_inline_reasoning
+    if message["role"] != "assistant":
+        return message
     content = message["content"].lstrip()
-    has_block = message["role"] == "assistant" and content.startswith("<think>") and "</think>" in content
+    has_block = content.startswith("<think>") and "</think>" in content
     if not needs_field or not has_block or message.get(PREFILL_KEY):
         return message
     reasoning, content = split_reasoning(content, "<think>", "</think>")

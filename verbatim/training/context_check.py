@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from episode import Turn
-from verbatim.stamp import Stamp, hash_ids
+from verbatim.stamp import Stamp, hash_ids, hash_images
 from verbatim.training.prefix_tree import MicroBatch, Path
 
 
@@ -40,11 +40,8 @@ class _Reader:
         self._tokens = batch.tokens[order].numpy()  # [tokens], ascending
         self._targets = batch.targets[order].numpy()  # [tokens]
         self._nodes = batch.scored_nodes[batch.parents[order]].numpy()  # [tokens], whose outputs predict them
-        if batch.branches:
-            ends = np.cumsum(batch.branches.key_lengths)
-            self._root_paths = np.split(batch.branches.key_nodes.numpy(), ends[:-1])
-        else:
-            self._root_paths = list(np.arange(len(self._ids)).reshape(batch.input_ids.shape))
+        self._root_paths = batch.root_paths()
+        self._images = batch.images
 
     def start_path(self, index: int) -> None:
         self._path = self._root_paths[index]  # [depth], the nodes that attention will see
@@ -76,9 +73,20 @@ class _Reader:
             return f"its prompt has {prompt_length} ids, but the engine ran one of {stamp.prompt_length}"
         if self._hash_of_prompt(prompt_length) != stamp.prompt_hash:
             return "its prompt is not the one that the engine ran"
+        if hash_images(self._images_within(prompt_length)) != stamp.images_hash:
+            return "its images are not those that the engine ran"
         if temperature is not None and temperature != stamp.temperature:
             return f"the trainer's temperature is {temperature:g}, but the engine sampled at {stamp.temperature:g}"
         return None
+
+    def _images_within(self, length: int) -> list[str]:
+        """The images whose features go to the path's first `length` nodes."""
+        seen = []
+        for picture, nodes in self._images:
+            depth = self._positions[nodes[0]]
+            if depth < length and np.array_equal(self._path[depth : depth + len(nodes)], nodes):
+                seen.append(picture)
+        return seen
 
     def _hash_of_prompt(self, length: int) -> int:
         self._hash = hash_ids(self._path_ids[self._hashed_length : length], self._hash)

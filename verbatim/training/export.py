@@ -44,6 +44,10 @@ def export(folder: Path, policy: "Policy", template: Any, base_model: str) -> No
         if policy.stored_layout:
             write_weights(aside, _with_untrained_parts(weights, policy))
             policy.stored_layout.write_configs(aside)
+            if template.processor_kwargs:
+                from verbatim.image_processor import save_settings
+
+                save_settings(aside, template.processor_kwargs)
         else:
             write_weights(aside, weights)
             _write_config(aside, policy.model)

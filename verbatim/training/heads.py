@@ -15,8 +15,15 @@ CPU_BLOCK_BYTES = 4 * 2**20  # The softmax works through blocks that stay in a C
 
 def run_backbone(model: Any, batch: MicroBatch) -> tuple[Any, torch.Tensor]:
     """The backbone's output, and the hidden states of the scored nodes, as [scored nodes, hidden size]."""
-    tree = {"tree": TreeLayout(batch.branches)} if batch.branches else {}
-    output = model.base_model(input_ids=batch.input_ids, position_ids=batch.position_ids, use_cache=False, **tree)
+    inputs: dict[str, Any] = {"input_ids": batch.input_ids, "position_ids": batch.position_ids, "use_cache": False}
+    images = batch.image_inputs
+    if batch.branches:
+        inputs["tree"] = TreeLayout(batch.branches, images.two_way if images else ())
+    if images:
+        with images.embedding(model):
+            output = model.base_model(**inputs | images.arguments)
+    else:
+        output = model.base_model(**inputs)
     return output, output.last_hidden_state.flatten(0, 1).index_select(0, batch.scored_nodes)
 
 

@@ -59,6 +59,11 @@ class ShardedModel:
         self._load()
         for name, weight in root.named_parameters():  # Loading forgets which weights are frozen.
             weight.requires_grad_(name in trainable)
+        for tower in multimodal.tower_modules(self.model):
+            for weight in tower.parameters():
+                weight.data = weight.data.to(config.dtype)
+        self._own_attention = tree_probe.own_attention(self.model)
+        self._images: Any = None  # An ImageBatches, once there are images.
         self.tree_obstacle = self._choose_attention()
         self.trained = {name: weight for name, weight in root.named_parameters() if weight.requires_grad}
         if self.trained:
@@ -75,6 +80,8 @@ class ShardedModel:
         total_loss = torch.zeros((), dtype=torch.float64, device=device)
         computed_tokens = 0
         faults = []
+        if any(turn.images for _, turn in turns):
+            self.prepare_for_images()
         runs = self._own_runs(turns)
         for index, run in enumerate(runs):
             # With --hybrid-shard, gradients cross between nodes once, after the last micro-batch.
@@ -82,6 +89,8 @@ class ShardedModel:
             batch, run_faults = self._checked(run)
             faults += run_faults
             batch = batch.to(device)
+            if batch.images:
+                batch = self._images.with_inputs(batch)
             with torch.set_grad_enabled(loss is not None):
                 outputs, entropy = self.root(batch)
                 if loss:
@@ -101,6 +110,21 @@ class ShardedModel:
             loss=float(self.ranks.sum(total_loss)),
             faults=self._of_all_ranks(faults),
         )
+
+    def prepare_for_images(self) -> None:
+        """Compare a pass with an image against the model's own, once. If the tree differs, it trains on rows."""
+        if self._images is not None:
+            return
+        from verbatim.training.image_batches import ImageBatches
+
+        self._images = ImageBatches(self.root, self.config, self.ranks.device)
+        own_obstacle = self._images.find_obstacle(self._own_attention, tries_tree=self.tree_obstacle is None)
+        self._reshard()
+        for obstacle in filter(None, self.ranks.gather(own_obstacle)):
+            self.tree_obstacle = obstacle
+            self.model.set_attn_implementation(self._own_attention)
+            say(f"note: the model has {obstacle}, so it trains one path a row: as exact, but slower.")
+            break
 
     def find_faults(self, turns: Sequence[PlacedTurn]) -> list[Fault]:
         """What `score` would find wrong with `turns`, without its forward passes."""
@@ -141,7 +165,8 @@ class ShardedModel:
     def state(self) -> dict[str, torch.Tensor]:
         """All that training changes, by name. A checkpoint is loaded into these same tensors."""
         state = {}
-        for name, weight in self.trained.items():
+        for own_name, weight in self.trained.items():
+            name = multimodal.name_in_checkpoints(own_name, self.model.config)
             state[name] = weight.detach()
             for key, value in self.optimizer.state[weight].items():
                 # AdamW's step is a scalar, and a checkpoint needs at least one dimension.
@@ -172,7 +197,7 @@ class ShardedModel:
 
     def _choose_attention(self) -> str | None:
         """Switch to tree attention if it gives what a plain forward pass does. If not, return what is in the way."""
-        own_attention = tree_probe.own_attention(self.model)
+        own_attention = self._own_attention
         self.model.set_attn_implementation(own_attention)
         own_obstacle = tree_probe.find_obstacle(self.root, self.config.dtype, self.ranks.device)
         self._reshard()
@@ -254,9 +279,6 @@ class Policy(ShardedModel):
         weights = {}
         for module in self.lora.layers:
             a, b = self._lora_factors(module)
-            # An adapter is for the whole model, even where only its text part was loaded here, as Qwen3.5's is.
-            if self.stored_layout and not multimodal.is_multimodal(self.model.config):
-                module = self.stored_layout.stored_name(module)
             weights[f"base_model.model.{module}.lora_A.weight"] = a.cpu()
             weights[f"base_model.model.{module}.lora_B.weight"] = b.cpu()
         return weights

@@ -8,15 +8,15 @@ Only compute is shared. Each sampled token stays its own (node, target) pair, wh
 import bisect
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from episode import Turn
+from episode import ImageSpan, Turn
 from verbatim.compact_ids import CompactIds
-from verbatim.training.turn_order import TurnOrder, context_length, sort_turns
+from verbatim.training.turn_order import TurnOrder, context_length, keyed_by_images, sort_turns
 
 # Attention gathers a copy of each branch's root path. Those keys weigh far less than new tokens, but not nothing.
 KEYS_PER_BUDGET_TOKEN = 8
@@ -70,6 +70,7 @@ class StepTree:
     def __init__(self, turns: Sequence[PlacedTurn]) -> None:
         self._turns = turns
         self._ids: list[CompactIds] = []
+        self._images: list[list[ImageSpan] | None] = []
         self._order = TurnOrder([], [])
 
     def paths(self, chosen: Sequence[PlacedTurn]) -> list[Path]:
@@ -81,9 +82,11 @@ class StepTree:
         if not chosen:
             return []
         ids = [turn.compact_ids() for _, turn in self._turns]
-        if ids != self._ids:
+        images = [turn.images for _, turn in self._turns]
+        if ids != self._ids or images != self._images:
             self._ids = ids
-            self._order = sort_turns(ids)
+            self._images = [spans and list(spans) for spans in images]
+            self._order = sort_turns(keyed_by_images(ids, images) if any(images) else ids)
 
         paths: list[Path] = []
         path = None
@@ -128,6 +131,15 @@ class MicroBatch:
     parents: torch.Tensor  # [tokens], its node, as an index into `scored_nodes`
     targets: torch.Tensor  # [tokens], its id
     tokens: torch.Tensor  # [tokens], its index among all of the step's
+    images: list[tuple[Any, np.ndarray]] = field(default_factory=list)  # each picture with its nodes, in their order
+    image_inputs: Any = None  # a `verbatim.vision.ImageInputs`, which gives them to the model
+
+    def root_paths(self) -> list[np.ndarray]:
+        """For each path or row, its nodes from the root on, as indices into the flattened input."""
+        if self.branches:
+            ends = np.cumsum(self.branches.key_lengths)
+            return np.split(self.branches.key_nodes.cpu().numpy(), ends[:-1])
+        return list(np.arange(self.input_ids.numel()).reshape(self.input_ids.shape))
 
     def to(self, device: torch.device) -> "MicroBatch":
         branches = self.branches and replace(self.branches, key_nodes=self.branches.key_nodes.to(device))
@@ -139,6 +151,7 @@ class MicroBatch:
             parents=self.parents.to(device),
             targets=self.targets.to(device),
             tokens=self.tokens.to(device),
+            images=self.images,
         )
 
 
@@ -232,8 +245,11 @@ def pack(run: list[Path], as_tree: bool, device: torch.device) -> MicroBatch:
     nodes = [np.zeros(0, np.int64)]
     targets = [np.zeros(0, np.int64)]
     tokens = [np.zeros(0, np.int64)]
+    images = {}  # by their first node
     for path, segment in zip(run, segments, strict=True):
         for first_token, turn in path.turns:
+            for picture, start, end in turn.images or ():
+                images[int(segment.root_path[start])] = (picture, segment.root_path[start:end])
             ids = turn.compact_ids()
             offsets = np.arange(ids.length - ids.prompt_length)
             last_prompt_position = ids.prompt_length - 1  # its node predicts the first sampled id
@@ -266,6 +282,7 @@ def pack(run: list[Path], as_tree: bool, device: torch.device) -> MicroBatch:
         parents=tensor(parents[order]),
         targets=tensor(np.concatenate(targets)[order]),
         tokens=tensor(np.concatenate(tokens)[order]),
+        images=[images[node] for node in sorted(images)],
     )
 
 

@@ -1,7 +1,7 @@
 """Building a model on the meta device, sharding it with FSDP2, and reading each rank's part of the weights."""
 
 import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from verbatim.hardware import compute_dtype
 from verbatim.model_files import load_config, weight_files
+from verbatim.multimodal import tower_modules
 from verbatim.user_error import UserError, first_line
 
 
@@ -28,6 +29,7 @@ class ModelConfig:
     activation_checkpointing: bool = False
     hybrid_shard: bool = False
     offload: bool = False
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace, folder: Path) -> "ModelConfig":
@@ -39,6 +41,7 @@ class ModelConfig:
             activation_checkpointing=getattr(args, "activation_checkpointing", cls.activation_checkpointing),
             hybrid_shard=getattr(args, "hybrid_shard", cls.hybrid_shard),
             offload=getattr(args, "offload", cls.offload),
+            processor_kwargs=getattr(args, "processor_kwargs", {}),
         )
 
 
@@ -51,16 +54,21 @@ def empty_model(auto_class: Any, folder: Path, dtype: torch.dtype) -> Any:
 
 
 def shard(root: Any, mesh: DeviceMesh, config: ModelConfig) -> None:
-    """Each layer is a unit. The embeddings and the head share the root's, so tied weights stay tied."""
+    """Each layer is a unit. The embeddings and the head share the root's, so tied weights stay tied.
+
+    A frozen tower stays whole on each rank. Ranks see different numbers of images, so gathering it would hang.
+    """
+    in_towers = {module for tower in tower_modules(root.model) for module in tower.modules()}
+    tower_weights = {weight for module in in_towers for weight in module.parameters(recurse=False)}
     precision = MixedPrecisionPolicy(config.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     layer_classes = root.model._no_split_modules or ()
-    layers = [module for module in root.modules() if type(module).__name__ in layer_classes]
+    layers = [module for module in root.modules() if type(module).__name__ in layer_classes and module not in in_towers]
     for layer in reversed(layers):  # FSDP must shard a module before any module that holds it
         if config.activation_checkpointing:  # transformers' own switch needs train mode, which turns dropout on
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         # On one rank, resharding would only repeat the cast from fp32.
         fully_shard(layer, mesh=mesh, mp_policy=precision, reshard_after_forward=mesh.size() > 1)
-    fully_shard(root, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
+    fully_shard(root, mesh=mesh, mp_policy=precision, reshard_after_forward=False, ignored_params=tower_weights)
 
 
 def load_shards(model: Any, folder: Path, device: torch.device) -> None:

@@ -2,7 +2,7 @@
 
 import bisect
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import accumulate
@@ -44,7 +44,8 @@ class NotServed(Exception):
 class TreeLayout:
     """What all layers need of a micro-batch's branches, worked out once."""
 
-    def __init__(self, branches: Branches) -> None:
+    def __init__(self, branches: Branches, two_way: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()) -> None:
+        self.two_way = two_way  # For each image whose tokens all see each other: its nodes, and those that they see.
         device = branches.key_nodes.device
         self.branches = branches
         self.query_lengths = branches.query_lengths
@@ -101,13 +102,26 @@ def tree_attention(
     key = key.squeeze(0).transpose(0, 1)  # [nodes, key heads, head size]
     value = value.squeeze(0).transpose(0, 1)
     attend = partial(_attend_branches, scaling=scaling, window=window, sinks=sinks)
-    if not tree.parts:
-        return attend(query, key, value, tree).unsqueeze(0), None
-    outputs = []
-    queries = query.split([sum(part.query_lengths) for part in tree.parts])
-    for part_query, part in zip(queries, tree.parts, strict=True):
-        outputs.append(checkpoint(attend, part_query, key, value, part, use_reentrant=False))
-    return torch.cat(outputs).unsqueeze(0), None
+    if tree.parts:
+        outputs = []
+        queries = query.split([sum(part.query_lengths) for part in tree.parts])
+        for part_query, part in zip(queries, tree.parts, strict=True):
+            outputs.append(checkpoint(attend, part_query, key, value, part, use_reentrant=False))
+        output = torch.cat(outputs)
+    else:
+        output = attend(query, key, value, tree)
+
+    if tree.two_way:
+        attend_image = partial(_attend_image, scaling=scaling or query.size(-1) ** -0.5, window=window, sinks=sinks)
+        images = [checkpoint(attend_image, query, key, value, *nodes, use_reentrant=False) for nodes in tree.two_way]
+        output = output.index_copy(0, torch.cat([nodes for nodes, _ in tree.two_way]), torch.cat(images))
+    return output.unsqueeze(0), None
+
+
+def _attend_image(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, nodes: torch.Tensor, seen: torch.Tensor, **options: Any
+) -> torch.Tensor:
+    return _attend_block(query[nodes], key[seen], value[seen], is_causal=False, **options)
 
 
 def _attend_branches(
@@ -223,12 +237,13 @@ def _attend_block(
     scaling: float,
     window: int | None,
     sinks: torch.Tensor | None,
+    is_causal: bool = True,
 ) -> torch.Tensor:
     """Plain products, since on a CPU torch's fused kernel gains nothing from bf16."""
     queries, heads, head_size = query.shape
     keys, key_heads, _ = key.shape
     hidden = query.new_full((queries, keys), -torch.inf)
-    mask = hidden.triu(keys - queries + 1)  # It is causal, and aligned to the lower right.
+    mask = hidden.triu(keys - queries + 1 if is_causal else keys)  # It is aligned to the lower right.
     if window:
         mask += hidden.tril(keys - queries - window)
 

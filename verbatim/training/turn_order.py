@@ -4,8 +4,11 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from verbatim.compact_ids import ID_BYTES, CompactIds, count_common
+from episode import ImageSpan
+from verbatim.compact_ids import ID_BYTES, CompactIds, count_common, to_bytes
 from verbatim.garbage import without_garbage_collection
+
+_FIRST_IMAGE_KEY = 2**31
 
 
 class TurnOrder(NamedTuple):
@@ -30,6 +33,20 @@ class _Node:
 
 def context_length(ids: CompactIds) -> int:
     return ids.length - 1 if ids.length > ids.prompt_length else ids.length
+
+
+def keyed_by_images(turn_ids: Sequence[CompactIds], turn_images: Sequence[list[ImageSpan] | None]) -> list[CompactIds]:
+    """Ids to sort by, in which each image has one of its own, beyond any vocabulary. Two of one size then part."""
+    pictures = sorted({span.picture for spans in turn_images for span in spans or ()})
+    keys = {picture: to_bytes([_FIRST_IMAGE_KEY + number]) for number, picture in enumerate(pictures)}
+    keyed: list[CompactIds] = []
+    for ids, spans in zip(turn_ids, turn_images, strict=True):
+        prompt = bytearray(ids.prompt())
+        for picture, start, end in spans or ():
+            prompt[start * ID_BYTES : end * ID_BYTES] = keys[picture] * (end - start)
+        before = keyed[-1] if keyed and ids.before else None
+        keyed.append(CompactIds.of(bytes(prompt), ids.sampled(), before))
+    return keyed
 
 
 @without_garbage_collection()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from envs import Message
+from envs.messages import image_sources
 from verbatim.templates.message_forms import as_text_message, pop_reasoning
 from verbatim.user_error import UserError
 
@@ -130,6 +131,8 @@ def read_message(given: Message, param: str) -> Message:
     """A message in the form in which replies are recorded, so that one which comes back unchanged is equal."""
     try:
         message = as_text_message({"content": None, **given})
+        if not all(isinstance(source, str) and source.startswith("data:") for source in image_sources([message])):
+            raise UserError("an image must be a data URL. No file is read, and no other URL is fetched.")
     except (UserError, TypeError) as error:
         raise Refusal(str(error), param=param) from None
     reasoning = pop_reasoning(message)

@@ -43,6 +43,9 @@ class Record:
         conversation.messages += [*messages[len(conversation.messages) :], reply]
         self._replies.append(_Reply(conversation, len(messages), ids))
 
+    def all_messages(self) -> list[Message]:
+        return [message for conversation in self._conversations for message in conversation.messages]
+
     def messages_through(self, turn_number: int) -> list[Message]:
         """A turn's context, and its reply."""
         reply = self._replies[turn_number]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from envs import Message, Reply
+from envs.messages import image_sources
 from envs.tasks import content_hash
 from episode import Request, Turn
 from verbatim.compact_ids import to_bytes
@@ -92,7 +93,7 @@ class Session:
         if self._calls >= settings.max_turns:
             self.limit = Refusal(f"the episode has made all {settings.max_turns} calls of --max-turns.", "max_turns")
             raise self.limit
-        messages = [*call.instructions, *self._earlier_messages(call), *call.messages]
+        messages = self._with_pictures([*call.instructions, *self._earlier_messages(call), *call.messages])
         prompt = self._prompt(call, messages)
         room = settings.max_context_tokens - len(prompt)
         if room < 1:
@@ -103,7 +104,8 @@ class Session:
 
         max_tokens = min(call.max_tokens or settings.max_turn_tokens, settings.max_turn_tokens, room)
         # A seed comes from what is asked, and not from when, so the order of calls in parallel does not change it.
-        identity = content_hash([len(prompt), hash_ids(prompt), max_tokens, call.stop, call.samples])
+        images = getattr(prompt, "images", ())
+        identity = content_hash([len(prompt), hash_ids(prompt), max_tokens, call.stop, call.samples, *images])
         sampling = _Sampling(call, asked, messages)
         requests = {}
         for _ in range(call.samples):
@@ -112,7 +114,9 @@ class Session:
             self._draws[identity] += 1
             sampling.seeds[number] = seed
             self._sampling[number] = sampling
-            requests[number] = Request(list(prompt), max_tokens, seed, settings.temperature, settings.top_p, call.stop)
+            requests[number] = Request(
+                list(prompt), max_tokens, seed, settings.temperature, settings.top_p, call.stop, images
+            )
         return requests
 
     def _earlier_messages(self, call: ModelCall) -> list[Message]:
@@ -123,12 +127,22 @@ class Session:
         turn_number, instruction_count = self._answers[call.previous_answer]
         return self._record.messages_through(turn_number)[instruction_count:]
 
+    def _with_pictures(self, messages: list[Message]) -> list[Message]:
+        if not image_sources(messages):
+            return messages
+        from envs.pictures import with_pictures
+
+        try:
+            return with_pictures(messages, self._record.all_messages())
+        except UserError as error:
+            raise Refusal(str(error), "invalid_image", param="messages") from None
+
     def _prompt(self, call: ModelCall, messages: list[Message]) -> list[int]:
         """A last message of the assistant's is a finished one here, as it is for OpenAI."""
         try:
             if call.tools:
                 self._template.checked_tool_format()
-            return self._template.codec.encode(self._template.render(messages, call.tools))
+            return self._template.encode(self._template.render(messages, call.tools), messages)
         except UserError as error:
             raise Refusal(str(error), param="messages") from None
         except (RecursionError, TypeError) as error:
