@@ -74,9 +74,8 @@ def main(argv: list[str] | None = None) -> None:
         return update(policy, _group(template, next(tasks)), as_tree)
 
     (seconds, tokens), (row_seconds, row_tokens) = alternate([lambda: step(True), lambda: step(False)], args.repeats)
-    print(
-        f"{row_seconds / seconds:.2f}x: {seconds:.3g} s against {row_seconds:.3g} s; {tokens} tokens against {row_tokens}"
-    )
+    print(f"the tree: {seconds:.3g} s for {tokens:,} tokens; plain rows: {row_seconds:.3g} s for {row_tokens:,}")
+    print(f"the tree is {row_seconds / seconds:.2f} times as fast")
 
 
 if __name__ == "__main__":
