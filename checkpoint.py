@@ -19,7 +19,15 @@ from verbatim.console import say
 from verbatim.model_files import load_tokenizer, quiet_libraries
 from verbatim.model_revision import ModelSource, check_same_weights
 from verbatim.run import shared_flags
-from verbatim.run.folder import TEMPLATE_FILE, commit_to_resume, has_saved, note_checkpoint, read_config, saved_revision
+from verbatim.run.folder import (
+    TEMPLATE_FILE,
+    commit_to_resume,
+    has_saved,
+    note_checkpoint,
+    read_config,
+    read_metrics,
+    saved_revision,
+)
 from verbatim.step_files import files_by_step
 from verbatim.templates.served import serve_command
 from verbatim.training.export import adapter_folder, export
@@ -39,13 +47,14 @@ class Checkpoints:
     The data's order, the seeds and the learning rate are functions of the step, and need no saving.
     """
 
-    def __init__(self, run: Path, ranks: "Ranks", keep: int = 2) -> None:
+    def __init__(self, run: Path, ranks: "Ranks", keep: int = 2, keep_best: bool = False) -> None:
         with in_start_folder():
             self.folder = run.absolute() / "checkpoints"
         self._typed_run = run
         self._damaged: list[Path] = []  # those that `newest` passed over
         self.ranks = ranks
-        self.keep = keep
+        self.keep = keep  # -1 keeps all.
+        self._keeps_best = keep_best
         self.notes: dict[str, Any] = {}  # More entries for the manifest of the next save. `load` reads them back.
 
     def path(self, step: int) -> Path:
@@ -73,6 +82,10 @@ class Checkpoints:
                 "Put one back, or choose another --out to start again."
             )
         return 0
+
+    def is_best(self, step: int) -> bool:
+        """For --keep-best: whether the step's logged evaluation beats that of every checkpoint."""
+        return self._keeps_best and self.ranks.on_main(lambda: self._best_of([*self.steps(), step]) == step)
 
     def damage(self, step: int) -> str | None:
         """What is wrong with a checkpoint, or None if it is sound."""
@@ -145,7 +158,25 @@ class Checkpoints:
         export(self.folder.parent / "model", models["policy"], template, base_model)
         say(f"finished: the model is in {run / 'model'}")
         say(f"to serve it: {serve_command(template, run / 'model')}")
+        best = self.ranks.on_main(lambda: self._best_of(self.steps()))
+        if best is not None:
+            say(f"the best evaluation is that of {self._shown(best)}, which checkpoint.py can export")
         return 0
+
+    def _best_of(self, steps: list[int]) -> int | None:
+        """The earliest of those with the best evaluation. It is None without --keep-best."""
+        if not self._keeps_best:
+            return None
+        run = self.folder.parent
+        is_distilling = read_config(run)["flags"].get("advantage") == "none"  # Its rewards are not trained.
+        metric, sign = ("eval/teacher_kl", -1) if is_distilling else ("eval/reward", 1)
+        scores = {}
+        for row in read_metrics(run):
+            if row["step"] in steps and row.get(metric) is not None:
+                scores[row["step"]] = sign * row[metric]
+            elif row["step"] in steps and row.get("eval/loss") is not None:
+                scores[row["step"]] = -row["eval/loss"]
+        return max(scores, key=scores.__getitem__, default=None)
 
     def _shown(self, step: int) -> Path:
         """A checkpoint's path for a message, with the run's folder as the user typed it."""
@@ -164,7 +195,12 @@ class Checkpoints:
         if not prune:
             say(f"warning: {self._shown(step)} is not finite, so all earlier checkpoints are kept.")
             return
+        if self.keep < 0:
+            return
+        best = self._best_of(self.steps())
         for old in self.steps()[: -self.keep]:
+            if old == best:
+                continue
             shutil.rmtree(self.path(old).rename(aside))  # renamed first, so that a kill leaves no half of one
 
     def _hashes(self, folder: Path) -> dict[str, str]:

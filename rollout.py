@@ -1,13 +1,15 @@
 """The multi-turn env loop. As a script, it evaluates a model without training, and shows episodes:
 
 python rollout.py --env calculator --eval-tasks 16
+python rollout.py --env calculator --play
 python rollout.py --model runs/mine/model --env gsm8k --eval-data test.jsonl --eval-samples 8
 """
 
 import argparse
 import copy
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
@@ -16,7 +18,6 @@ from typing import TYPE_CHECKING, Any
 from chat_template import ChatTemplate
 from envs import AgentEnv, GroupInfo, Limits, Step
 from envs.mixing import as_list
-from envs.split import DataRecord
 from envs.start_folder import in_start_folder, remembering_start_folder
 from envs.tasks import DataOptions, Task, content_hash, load_tasks
 from episode import Context, Episode, Request, Turn
@@ -25,7 +26,7 @@ from verbatim.defaults import MAX_RUNNING_EPISODES
 from verbatim.model_files import context_limit, quiet_libraries
 from verbatim.model_revision import ModelSource
 from verbatim.run import shared_flags
-from verbatim.run.folder import RunFolder, commit_to_resume, saved_data
+from verbatim.run.folder import RunFolder, commit_to_resume, data_record
 from verbatim.run.metrics import summarise_evaluation
 from verbatim.sampling.env_values import checked_messages, checked_step, read_env
 from verbatim.sampling.env_worker import EnvWorker
@@ -201,12 +202,13 @@ def collect(
     config: RolloutConfig,
     on_finish: Callable[[Episode], None] = lambda episode: None,
     interrupted: Callable[[], Any] = lambda: False,
+    info: GroupInfo | None = None,
 ) -> list[Episode]:
     """Play all jobs at once on one engine, and return their episodes in the same order."""
     scheduler = Scheduler(engine, config.env_timeout, config.batched, on_finish, config.max_running_episodes)
     try:
         start_play = partial(play_and_close, template=template, config=config)
-        info = GroupInfo(step=getattr(engine, "version", 0))
+        info = info or GroupInfo(step=getattr(engine, "version", 0))
         episodes = scheduler.add(jobs, start_play, _group_scorer(template, config, info))
         while scheduler.busy:
             if interrupted():
@@ -237,7 +239,7 @@ class Collector:
         self.model_folder = self.fetch_model("model", args.model).folder
         with in_start_folder():
             self.template = ChatTemplate.from_flags(args, self.model_folder)
-        self.data_record = DataRecord(saved_data(getattr(args, "out", None)))
+        self.data_record = data_record(args)
         self.tasks = self._load_tasks(needs_reward)
         self.config = RolloutConfig(
             max_turns=args.max_turns,
@@ -433,17 +435,48 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         help="How many episodes to write to --out. -1 writes all.")
     add("--show-episodes", type=shared_flags.COUNT_OR_ALL, default=2,
         help="How many episodes to print, each of another task. -1 prints all.")
+    add("--play", action="store_true",
+        help="Type the replies yourself, and see the env's observations and rewards. No model is loaded.")
     add("--wandb-project", help="Also log to this project of Weights & Biases.")
     args = parser.parse_args(argv)
     shared_flags.check_rollout_flags(args)
+    if args.play and (args.out or args.wandb_project or args.reward_model):
+        parser.error("--play logs nothing and loads no model, so it takes no --out, --wandb-project or --reward-model")
     return args
 # fmt: on
+
+
+def _play_by_hand(args: argparse.Namespace) -> None:
+    from verbatim.sampling.by_hand import Keyboard, readable_template, show_outcome
+
+    options = DataOptions(reward_weights=args.reward_weights, skip_bad_rows=args.skip_bad_rows)
+    split = "train" if args.data and not args.eval_data else "eval"  # There is no need to hold rows out.
+    tasks = load_tasks([split], args.env, args.env_kwargs, args.data, args.eval_data, options)[split]
+    template = readable_template(ChatTemplate)
+    config = RolloutConfig(
+        max_turns=args.max_turns,
+        max_context_tokens=sys.maxsize,  # Without the model's tokenizer, its tokens cannot be counted.
+        stop=args.stop,
+        env_timeout=args.env_timeout,
+        env_processes=args.env_processes,
+        agent_host=args.agent_host,
+    )
+    info = GroupInfo(is_evaluation=True, reward_weights=args.reward_weights)
+    say("Type a reply and press Enter. A backslash at the end of a line continues it, and Ctrl-D quits.")
+    with suppress(EOFError):
+        for number, task in enumerate(tasks.sample(args.eval_tasks)):
+            say(f"\n{task.env_name}, task {number}")
+            keyboard: Any = Keyboard(template)
+            (episode,) = collect([Job(task, number, (number,))], keyboard, template, config, info=info)
+            show_outcome(episode)
 
 
 @remembering_start_folder()
 def main(argv: list[str] | None = None) -> None:
     args = _parse(argv)
     quiet_libraries()
+    if args.play:
+        return _play_by_hand(args)
     from verbatim.hardware import keep_freed_memory
     from verbatim.ranks import Ranks
     from verbatim.run.log import RunLog

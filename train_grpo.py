@@ -169,7 +169,8 @@ def parse(description: str | None, argv: list[str] | None) -> argparse.Namespace
 def _add_run_flags(parser: Parser) -> None:
     add = shared_flags.add_run_flags(parser)
     add("--log-episodes", type=COUNT_OR_ALL, default=32,
-        help="How many episodes to write for each step and each evaluation. -1 writes all.")
+        help="How many episodes to write for each step and each evaluation: the worst, the best, and a spread over "
+             "the tasks. -1 writes all.")
     add("--offload", action="store_true",
         help="Keep the trainer's weights and optimizer state on the host while the engine samples.")
     add("--max-step-attempts", type=COUNT, default=5,
@@ -396,7 +397,7 @@ def _started(args: argparse.Namespace) -> Iterator[_Run]:
         check_teacher(args.teacher, teacher_folder, collector.template.tokenizer, collector.config.max_context_tokens)
     data = collector.data_record.as_json()
     folder = RunFolder(args, ranks, "train_grpo", collector.template.source, collector.models, data)
-    checkpoints = Checkpoints(folder.typed_path, ranks, args.keep_checkpoints)
+    checkpoints = Checkpoints(folder.typed_path, ranks, args.keep_checkpoints, args.keep_best)
     done = checkpoints.newest(args.steps)
 
     # Start vLLM before the trainer: it sizes its cache from the GPU memory that is free.
@@ -411,7 +412,7 @@ def _started(args: argparse.Namespace) -> Iterator[_Run]:
             trained["critic"] = critic
         if done:
             checkpoints.load(done, trained)
-        if collector.partial_rollouts and done:
+        if collector.partial_rollouts and _IN_FLIGHT in checkpoints.notes:
             collector.partial_rollouts.restore(checkpoints.notes[_IN_FLIGHT])
         log = stack.enter_context(RunLog(folder, args, ranks, done))  # Nothing can refuse the resume any more.
 
@@ -420,7 +421,9 @@ def _started(args: argparse.Namespace) -> Iterator[_Run]:
         schedule = Schedule(args.steps, args.eval_every, args.save_every)
         save = partial(checkpoints.save_if_new, models=trained)
         evaluate = partial(_evaluate, collector, handover, policy, teacher)
-        steps = Steps(ranks, log, schedule, done, evaluate, save, lambda: sum(m.updates for m in models))
+        steps = Steps(
+            ranks, log, schedule, done, evaluate, save, lambda: sum(m.updates for m in models), checkpoints.is_best
+        )
         objective = make_objective(args, collector)
         run = _Run(args, collector, policy, critic, reference, teacher, objective, handover, steps, checkpoints)
         with steps.saving_on_stop():

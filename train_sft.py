@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 
 from chat_template import ChatTemplate
 from checkpoint import Checkpoints
-from envs.split import DataRecord
 from episode import Episode
 from verbatim.console import say
 from verbatim.model_files import context_limit, quiet_libraries
@@ -108,7 +107,7 @@ def train(args: argparse.Namespace) -> int:
     """Returns the exit status."""
     from verbatim.hardware import compute_dtype, keep_freed_memory
     from verbatim.ranks import Ranks
-    from verbatim.run.folder import RunFolder, commit_to_resume, saved_data
+    from verbatim.run.folder import RunFolder, commit_to_resume, data_record
     from verbatim.run.log import RunLog
     from verbatim.run.steps import Schedule, Steps
     from verbatim.training.policy import Policy
@@ -121,11 +120,11 @@ def train(args: argparse.Namespace) -> int:
     model_folder = model.folder
     template = ChatTemplate.from_flags(args, model_folder)
     limit = context_limit(model_folder, args.max_context_tokens)
-    record = DataRecord(saved_data(args.out))
+    record = data_record(args)
     data, held_out = load_conversations(args, template, limit, record)
     folder = RunFolder(args, ranks, "train_sft", template.source, {"model": model}, record.as_json())
     template.now = folder.started
-    checkpoints = Checkpoints(folder.typed_path, ranks, args.keep_checkpoints)
+    checkpoints = Checkpoints(folder.typed_path, ranks, args.keep_checkpoints, getattr(args, "keep_best", False))
     done = checkpoints.newest(args.steps)
 
     say(f"{args.model} on {ranks.count} x {ranks.device.type}, {len(data):,} train conversations")
@@ -152,7 +151,7 @@ def train(args: argparse.Namespace) -> int:
 
         schedule = Schedule(args.steps, args.eval_every, args.save_every)
         save = partial(checkpoints.save_if_new, models=trained)
-        steps = Steps(ranks, log, schedule, done, evaluate, save, lambda: policy.updates)
+        steps = Steps(ranks, log, schedule, done, evaluate, save, lambda: policy.updates, checkpoints.is_best)
         with steps.saving_on_stop():
             for step in steps:
                 episodes = data.batch(args.seed, step, args.prompts_per_step)

@@ -31,9 +31,13 @@ def hold_out(hashes: np.ndarray, source: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 class DataRecord:
-    """`saved` is empty for a run that the first release began, which recorded nothing."""
+    """`saved` is empty for a run that the first release began, which recorded nothing.
 
-    def __init__(self, saved: dict[str, Any] | None = None) -> None:
+    `added` are the sources that a resumed run did not have before.
+    """
+
+    def __init__(self, saved: dict[str, Any] | None = None, added: Sequence[str] = ()) -> None:
+        self._added = added
         self._saved = saved or {}
         # Such a run must go on telling prompts apart as that release did.
         self.began_in_first_release = saved is not None and saved.get("began_in_first_release", True)
@@ -47,7 +51,7 @@ class DataRecord:
         entries = self._contents.setdefault(flag, [])
         saved_entries = self._saved.get("contents", {}).get(flag, [])
         entry = {"rows": len(row_hashes), "sha256": hashlib.sha256(row_hashes.astype("<u8").tobytes()).hexdigest()}
-        if len(entries) < len(saved_entries) and saved_entries[len(entries)] != entry:
+        if len(entries) < len(saved_entries) and saved_entries[len(entries)] != entry and source not in self._added:
             rows_before = saved_entries[len(entries)]["rows"]
             note = f"{source} has changed since the run last started."
             note += f" It has {len(row_hashes):,} rows, and had {rows_before:,}."
@@ -64,6 +68,10 @@ class DataRecord:
                 _, eval_indices = hold_out(hashes, source)
                 chosen.append(hashes[eval_indices])
             self._held_out = np.unique(np.concatenate(chosen))
+        for source, hashes in zip(sources, prompt_hashes, strict=True):
+            if source in self._added and not np.isin(hashes, self._held_out).any():
+                _, eval_indices = hold_out(hashes, source)
+                self._held_out = np.union1d(self._held_out, hashes[eval_indices])
         return [np.isin(hashes, self._held_out) for hashes in prompt_hashes]
 
     def as_json(self) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from report_tokens import TokenTexts, token_ids
 
 from episode import Episode
 from verbatim.model_files import quiet_libraries
+from verbatim.run.changes import flags_at
 from verbatim.run.folder import commit_to_resume, read_config, read_metrics, write_atomically
 from verbatim.run.shared_flags import COUNT_OR_ALL, POSITIVE, make_parser
 from verbatim.step_files import files_by_step
@@ -140,7 +141,8 @@ def _decode(episodes: list[dict[str, Any]], run: Path, model: str) -> dict[int, 
 
 def read_run(run: Path, steps: int, episodes: int, tokenizer: str | None) -> dict[str, Any]:
     """All that the page could show of one run."""
-    flags = read_config(run)["flags"]
+    config = read_config(run)
+    flags = config["flags"]
     rows = read_metrics(run)
     row_of_step = {row["step"]: row for row in rows}
     shown = {}
@@ -155,7 +157,8 @@ def read_run(run: Path, steps: int, episodes: int, tokenizer: str | None) -> dic
                 uses = [EVALUATED] * len(content.logged)
                 tasks[file.stem] = [asdict(score) for score in task_scores(content.logged)]
             else:
-                uses = uses_in_step(content.logged, flags, row_of_step.get(step_of_file[file], {}))
+                step = step_of_file[file]
+                uses = uses_in_step(content.logged, flags_at(config, step), row_of_step.get(step, {}))
             for episode, use in zip(content.shown, uses, strict=False):
                 episode["use"] = asdict(use)
             shown[file.stem] = content.shown

@@ -24,6 +24,8 @@ def user(content):
 class Planner(AgentEnv):
     """It plans, asks two sub-agents at once, goes on, and then compacts its history. `log` gets all that it sends."""
 
+    tools = (object(),)  # An agent's own, which are not ours to read.
+
     def __init__(self, log=None):
         self.log = log
 

@@ -10,6 +10,7 @@ from transformers import AutoProcessor
 
 from envs.pictures import Picture
 from verbatim.model_files import load_config
+from verbatim.multimodal import can_take_images
 from verbatim.user_error import UserError, first_line
 
 _CACHED_EXPANSIONS = 256
@@ -37,8 +38,8 @@ def _load(folder: Path, kwargs: str) -> "ImageProcessor":
 class ImageProcessor:
     def __init__(self, folder: Path, kwargs: dict[str, Any]) -> None:
         config = load_config(folder)
-        if not hasattr(config, "vision_config"):
-            raise UserError(f"a {config.model_type} model takes only text. For images, pass another --model.")
+        if not can_take_images(config):
+            raise UserError(f"a {config.model_type} model takes only text here. For images, pass another --model.")
         try:
             self._processor = _without_video(folder, config)
             self.placeholder = str(self._processor.image_token)  # A template writes it, once for each image.

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shlex
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -105,6 +106,14 @@ def _hub_refusal(name: str, commit: str | None, error: Exception) -> UserError:
 
 
 def _check_folder(name: str, folder: Path, weights: bool) -> None:
+    if (folder / "manifest.json").exists() and not any(folder.glob("tokenizer*")):
+        export = f"python checkpoint.py {shlex.quote(name)} NEW_FOLDER"
+        raise UserError(f"{name} is a checkpoint. Make a model of it with `{export}`, and pass that folder.")
+    if (folder / "metrics.jsonl").exists() and not any(folder.glob("tokenizer*")):
+        raise UserError(
+            f"{name} is a run's folder, and holds no tokenizer. Pass its model/, "
+            "or export one of its checkpoints with checkpoint.py."
+        )
     if weights:
         _check_config(name, folder)
     missing = _missing_file(folder, weights)

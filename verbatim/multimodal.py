@@ -1,5 +1,6 @@
 """Checkpoints that hold a vision or audio tower beside their language model. Only the language model is trained."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from safetensors import safe_open
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
@@ -23,10 +25,18 @@ def is_multimodal(config: Any) -> bool:
     return config.get_text_config() is not config
 
 
+def can_take_images(config: Any) -> bool:
+    """Whether transformers has a backbone for it that holds a tower and takes that tower's features."""
+    backbone = MODEL_MAPPING.get(type(config), None)
+    with_head = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    return with_head not in (None, backbone) and hasattr(backbone, "get_image_features")
+
+
 def auto_class(folder: Path) -> Any:
     """Of some checkpoints, such as Qwen3.5's, the usual class would load only the text part. Others lack that class."""
     config = load_config(folder)
-    if is_multimodal(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    lacks_usual_class = type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    if is_multimodal(config) and (lacks_usual_class or can_take_images(config)):
         return AutoModelForImageTextToText
     return AutoModelForCausalLM
 
@@ -49,7 +59,7 @@ def name_in_checkpoints(name: str, config: Any) -> str:
     """Where transformers has a class for the text part alone, runs were first stored under that class's names."""
     text_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if is_multimodal(config) and text_class and text_class.config_class is not type(config):
-        return name.replace("language_model.", "", 1)
+        return re.sub(r"(language|text)_model\.", "", name, count=1)
     return name
 
 

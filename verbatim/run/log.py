@@ -17,6 +17,7 @@ from verbatim.atomic import append_whole, write_atomically
 from verbatim.console import say
 from verbatim.ranks import Ranks
 from verbatim.run.folder import RunFolder, read_metrics
+from verbatim.run.spread import spread_of
 from verbatim.run.wandb_log import WandbLog, pictures_of
 from verbatim.step_files import files_by_step
 
@@ -91,10 +92,15 @@ class RunLog:
         return self
 
     def __exit__(self, error_type: type | None, *_: Any) -> None:
-        if self.bar:
+        if self.bar is not None:
             self.bar.close()
         if self.wandb:
             self.wandb.finish(failed=error_type is not None)
+
+    def start_bar(self) -> None:
+        """Call this as the first step begins, since the bar's rate counts from here."""
+        if self.path:
+            self.bar = tqdm(total=self.steps, initial=self.done, unit="step", disable=None, leave=False)
 
     def step(
         self,
@@ -107,8 +113,8 @@ class RunLog:
         say(self._console_line(step, metrics))
         if not self.path:
             return
-        if self.steps:
-            self._move_bar(step)
+        if self.bar is not None:
+            self.bar.update(step - self.bar.n)
         kept = self._write_episodes("step", step, episodes)
         kept_eval = self._write_episodes("eval", step, eval_episodes)
         row: dict[str, Any] = {"step": step}
@@ -134,11 +140,6 @@ class RunLog:
             if metrics.get(name):
                 parts.append(f"({name} {metrics[name]:g})")
         return "  ".join(parts).lstrip("| ")
-
-    def _move_bar(self, step: int) -> None:
-        if self.bar is None:
-            self.bar = tqdm(total=self.steps, initial=self.done, unit="step", disable=None, leave=False)
-        self.bar.update(step - self.bar.n)
 
     def _drop_later_steps(self) -> None:
         assert self.path
@@ -173,7 +174,7 @@ class RunLog:
 
     def _write_episodes(self, kind: str, step: int, episodes: Sequence[Episode]) -> Sequence[Episode]:
         assert self.path
-        kept = episodes if self.episode_limit < 0 else episodes[: self.episode_limit]
+        kept = spread_of(episodes, self.episode_limit)
         if kept:
             self._write_images(kept)
             (self.path / "episodes").mkdir(exist_ok=True)

@@ -4,8 +4,10 @@ A new flag's default must give the behaviour that runs had before it: a saved ru
 """
 
 import argparse
+import ast
 import json
 import math
+import sys
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NoReturn
@@ -14,6 +16,7 @@ from envs.loading import BUILT_IN
 from envs.mixing import as_list
 from verbatim.console import say
 from verbatim.defaults import MAX_RUNNING_EPISODES
+from verbatim.run import flag_words
 from verbatim.templates.reply_parser import TOOL_FORMATS
 from verbatim.user_error import UserError
 
@@ -33,7 +36,16 @@ class Parser(argparse.ArgumentParser):
             namespace = _Flags()
             namespace.defaults = self._plain_defaults
         already_shown = set(self._notes)  # A preset takes a second parse.
-        parsed = super().parse_args(args, namespace)
+        try:
+            words = flag_words.with_files_read(
+                sys.argv[1:] if args is None else list(args), self._option_string_actions
+            )
+        except ValueError as error:
+            self.error(str(error))
+        words, cleared = flag_words.in_usual_spelling(words, self._option_string_actions)
+        parsed = super().parse_args(words, namespace)
+        vars(parsed).update(cleared)
+        flag_words.place_trial(parsed)
         self._refuse_non_finite(parsed)
         for note in sorted(self._notes - already_shown):
             say(f"note: {note}")
@@ -89,7 +101,13 @@ class Sources(argparse.Action):
 
 
 def make_parser(description: str | None) -> Parser:
-    return Parser(description=description, formatter_class=Formatter, allow_abbrev=False, usage="%(prog)s [flags]")
+    return Parser(
+        description=description,
+        epilog="@FILE reads flags from a file, as they would be typed here. In it, # starts a comment.",
+        formatter_class=Formatter,
+        allow_abbrev=False,
+        usage="%(prog)s [flags]",
+    )
 
 
 def bounded(kind: type, low: float, high: float = math.inf, above: bool = False) -> Callable[[str], Any]:
@@ -122,10 +140,27 @@ def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except ValueError:
-        value = None
+        value = _as_python_writes_it(text)
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f"""must be a JSON object such as '{{"name": 1}}', not {text}""")
     return value
+
+
+def _as_python_writes_it(text: str) -> Any:
+    """A wandb sweep passes an object as its repr."""
+    try:
+        return json.loads(json.dumps(ast.literal_eval(text)))
+    except (ValueError, SyntaxError, TypeError):
+        return None
+
+
+def _count_or_all_checkpoints(text: str) -> int:
+    if int(text) == 0:
+        raise argparse.ArgumentTypeError("must be at least 1, or -1 to keep all")
+    return COUNT_OR_ALL(text)
+
+
+_count_or_all_checkpoints.__name__ = "int"
 
 
 # fmt: off
@@ -273,8 +308,13 @@ def add_run_flags(parser: Parser) -> Callable[..., Any]:
         help="The seed for the order of the data, and for sampling.")
     add("--save-every", type=COUNT_OR_ZERO, default=20,
         help="Save after this many steps. A run also saves when it ends or is stopped.")
-    add("--keep-checkpoints", type=COUNT, default=2,
-        help="How many of the newest checkpoints to keep.")
+    add("--keep-checkpoints", type=_count_or_all_checkpoints, default=2,
+        help="How many of the newest checkpoints to keep. -1 keeps all.")
+    add("--keep-best", action="store_true",
+        help="Also save and keep the checkpoint with the best evaluation so far.")
+    add("--allow-changes", action="store_true",
+        help="Resume although flags that decide what is learned have changed, such as --lr or --data. "
+             "The weights, the optimizer and the step are kept, and config.json records each change.")
     add("--eval-every", type=COUNT_OR_ZERO, default=20,
         help="Evaluate after this many steps, and also at the start and the end. 0 never evaluates.")
     add("--wandb-project",
@@ -302,6 +342,8 @@ def is_due(step: int, every: int, last_step: int) -> bool:
 
 
 def check_data_flags(args: argparse.Namespace) -> None:
+    if getattr(args, "keep_best", False) and not args.eval_every:
+        raise UserError("--keep-best goes by the evaluations, and --eval-every 0 turns those off.")
     weights = getattr(args, "data_weights", None)
     sources = as_list(args.data)
     if weights is not None and len(weights) != len(sources):

@@ -42,7 +42,8 @@ class Steps:
     """Iterate over it for the steps that remain. In each, call `learned` after the update, and `finish` at the end.
 
     `done` is the step that the run resumes after. `save` writes a step's checkpoint, unless there already is one.
-    `count_updates` gives the number of optimizer steps that have been started.
+    `count_updates` gives the number of optimizer steps that have been started. `is_best` says whether a step
+    that has just been logged must be saved for its evaluation.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Steps:
         evaluate: Callable[[], tuple[list[Episode], Metrics]],
         save: Callable[[int], None],
         count_updates: Callable[[], int],
+        is_best: Callable[[int], bool] = lambda step: False,
     ) -> None:
         self.done = done
         self._ranks = ranks
@@ -61,6 +63,7 @@ class Steps:
         self._schedule = schedule
         self._evaluate = evaluate
         self._save = save
+        self._is_best = is_best
         self._count_updates = count_updates
         self._updates_when_done = count_updates()
         self._unlogged: _Row | None = None
@@ -72,6 +75,7 @@ class Steps:
         if self._is_due(self._schedule.eval_every) and not self._log.evaluated:
             episodes, metrics = self._evaluate_or_pass()
             self._write(_Row(metrics, [], episodes))
+        self._log.start_bar()
         while self.done < self._schedule.last_step and not self._ranks.agreed_signal():
             self._measured = {}
             self._start_time = time.perf_counter()
@@ -100,7 +104,8 @@ class Steps:
                 self._unlogged.eval_episodes, eval_metrics = self._evaluate_or_pass()
             self._measured |= eval_metrics
         self._log_step()
-        if self._is_due(self._schedule.save_every):
+        was_evaluated = self._is_due(self._schedule.eval_every)
+        if self._is_due(self._schedule.save_every) or (was_evaluated and self._is_best(self.done)):
             self._save_done()
 
     def retrying(self, roll_out: Callable[[int], T], max_attempts: int, wait_seconds: float) -> T:

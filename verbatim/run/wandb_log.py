@@ -8,6 +8,7 @@ from typing import Any
 
 from envs.messages import image_sources
 from episode import Episode
+from verbatim.run.spread import spread_of
 from verbatim.user_error import first_line
 
 TABLE_EPISODES = 8
@@ -83,11 +84,12 @@ class WandbLog:
 
     def _table(self, step: int, episodes: Sequence[Episode]) -> Any:
         rows = []
-        for e in episodes[:TABLE_EPISODES]:
+        episodes = spread_of(episodes, TABLE_EPISODES)
+        for e in episodes:
             turn_rewards = json.dumps([turn.reward for turn in e.turns])
             rows.append([step, e.env, e.group, e.reward, turn_rewards, e.stop_reason, e.transcript()])
         columns = ["step", "env", "group", "reward", "turn_rewards", "stop_reason", "conversation"]
-        pictures = [pictures_of(episode) for episode in episodes[:TABLE_EPISODES]]
+        pictures = [pictures_of(episode) for episode in episodes]
         if any(pictures):
             columns.append("images")
             for row, own in zip(rows, pictures, strict=True):

@@ -56,6 +56,10 @@ class Engine:
         """What the running requests have sampled so far, for those that have sampled anything."""
         return self._as_turns(self._unfinished_samples())
 
+    def count_unfinished_tokens(self) -> int:
+        """How many tokens the running requests have sampled so far, if it can tell."""
+        return 0
+
     def finish(self) -> None:
         """End a rollout. The next starts from an empty cache, so its numerics do not depend on this one."""
         self.ranks.from_leader(None)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from envs import Env, Limits, Message, Step
+from envs import AgentEnv, Env, Limits, Message, Step
 from envs.messages import image_sources, text_of
 from envs.tools import _refuse_unserved_schemas, tool_schema
 from episode import copy_nested
@@ -75,6 +75,8 @@ def read_env(env: Env) -> tuple[list[dict[str, Any]], Limits]:
     for name, limit in vars(limits).items():
         if limit is not None and not (isinstance(limit, numbers.Integral) and int(limit) > 0):
             raise UserError(f"the env's limit {name} must be a whole number above 0, or None, not {limit!r:.80}.")
+    if isinstance(env, AgentEnv):
+        return [], limits  # An agent sends its own tools, and may keep anything under that name.
     schemas = _tool_schemas(env)
     _refuse_unserved_schemas(env)
     return schemas, limits

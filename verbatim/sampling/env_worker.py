@@ -72,6 +72,10 @@ class EnvWorker:
             self._call.restart_clock()
         return timeout - self._call.seconds
 
+    def restart_clock(self) -> None:
+        """Give the newest call all its time again."""
+        self._call.restart_clock()
+
     def stop_call(self) -> None:
         """Give up on the newest call, if it is still running, and end its code as far as that can be done."""
         if self.latest is None or self.latest.done() or self._call.stopped:

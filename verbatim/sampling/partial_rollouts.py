@@ -16,6 +16,7 @@ import torch.distributed as dist
 from episode import Episode
 from verbatim.ranks import WAIT_LIMIT
 from verbatim.sampling.pausing import PausingEngine
+from verbatim.sampling.progress import Progress
 from verbatim.sampling.sampler import Sampler, Share
 from verbatim.sampling.scheduler import FinishGroup, Job, Scheduler, StartPlay
 from verbatim.stopping import Interrupted, failing_together
@@ -131,11 +132,13 @@ class PartialRollouts:
         tally = _Tally(self._leaders)
         try:
             self._start(started, start_play, finish_group)
-            while True:
-                total = tally.total(self._own_progress())
-                if total is not None and total.is_enough(count):
-                    return
-                self._poll()
+            with Progress(self._scheduler, self._ranks.engine_count) as shown:
+                while True:
+                    total = tally.total(self._own_progress())
+                    if total is not None and total.is_enough(count):
+                        return
+                    self._poll()
+                    shown.update()
         except BaseException:
             tally.give_up(count)
             raise

@@ -75,6 +75,10 @@ class PausingEngine:
                 turns[request_id] = self._joined(self._replies.pop(request_id), turn)
         return turns
 
+    def count_unfinished_tokens(self) -> int:
+        before_pauses = sum(len(reply.sampled_ids) for reply in self._replies.values())
+        return before_pauses + self._engine.count_unfinished_tokens()
+
     def pause(self) -> None:
         """Take what the engine has sampled so far, and leave it free for an update or an evaluation."""
         try:

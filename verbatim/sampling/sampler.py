@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from episode import Episode
 from verbatim.console import say
 from verbatim.garbage import without_garbage_collection
+from verbatim.sampling.progress import Progress
 from verbatim.sampling.scheduler import FinishGroup, Job, Scheduler, StartPlay
 from verbatim.stopping import Interrupted, RolloutFailed, failing_together
 from verbatim.user_error import UserError
@@ -72,9 +73,11 @@ class Sampler:
         try:
             for group in groups:
                 scheduler.add(group, start_play, finish_group)
-            while scheduler.busy and not self.ranks.signal:
-                for finished in scheduler.poll():
-                    episodes += finished
+            with Progress(scheduler, self.ranks.engine_count) as progress:
+                while scheduler.busy and not self.ranks.signal:
+                    for finished in scheduler.poll():
+                        episodes += finished
+                    progress.update()
         finally:
             scheduler.engine.finish()  # After an error too, since the engine's other ranks wait for it.
             scheduler.abandon()

@@ -17,6 +17,7 @@ from envs.tasks import Task
 from episode import Episode, Request, Turn
 from verbatim.compact_turns import compact
 from verbatim.defaults import MAX_RUNNING_EPISODES
+from verbatim.sampling.debugger import is_debugging
 from verbatim.sampling.env_worker import EnvWorker, OutOfThreads
 from verbatim.user_error import UserError
 
@@ -102,6 +103,16 @@ class _EnvCall:
     deadline: float  # The earliest time at which it can be overdue.
 
 
+@dataclass
+class Counts:
+    """Of episodes, and of sampled tokens. `done` and `tokens` count from the scheduler's start."""
+
+    done: int
+    running: int
+    queued: int
+    tokens: int
+
+
 class Scheduler:
     """Add episodes, and call `poll` while it is `busy`. Finished groups come out. It can serve a whole run.
 
@@ -124,6 +135,8 @@ class Scheduler:
         self._env_timeout = env_timeout
         self._batched = batched
         self._on_finish = on_finish
+        self._done_count = 0
+        self._token_count = 0  # In the turns that have finished.
         self._next_number = 0
         self._players: dict[int, _Player] = {}  # By number.
         self._unsent: dict[int, Request] = {}  # By id.
@@ -156,6 +169,11 @@ class Scheduler:
         self._queued += players
         self._start_queued()
         return episodes
+
+    def counts(self) -> Counts:
+        episodes = [player for player in self._players.values() if player.episode is not None]
+        tokens = self._token_count + self.engine.count_unfinished_tokens()
+        return Counts(self._done_count, len(episodes) - len(self._queued), len(self._queued), tokens)
 
     def sibling(self, engine: Any) -> "Scheduler":
         """Another with the same settings, whose episodes are apart from this one's."""
@@ -218,6 +236,11 @@ class Scheduler:
         now = time.monotonic()
         if now < self._next_deadline:
             return
+        if is_debugging():
+            for call in self._calls.values():
+                call.player.worker.restart_clock()
+            time.sleep(POLL_SECONDS)
+            return
         for future, call in list(self._calls.items()):
             if future.done() or now < call.deadline:
                 continue
@@ -244,6 +267,7 @@ class Scheduler:
             self._unsent.clear()
         if requests or self.engine.running:
             for request_id, turn in self.engine.step(requests).items():
+                self._token_count += turn.sampled_count
                 self._deliver(request_id, turn)
 
     def _deliver(self, request_id: int, turn: Turn) -> None:
@@ -325,6 +349,7 @@ class Scheduler:
         if player.episode is None:
             self._finished.append(group.episodes)
             return
+        self._done_count += 1
         self._on_finish(player.episode)
         if player.episode.usable:
             group.env = player.worker.made_env

@@ -67,6 +67,9 @@ class TransformersEngine(Engine):
             self.decoding = self._decode(self._rows)
         return finished or {}
 
+    def count_unfinished_tokens(self) -> int:
+        return sum(len(row.sampled_ids) for row in self._rows if row.finish_reason is None)
+
     def _unfinished_samples(self) -> Samples:
         samples: Samples = {}
         for row in self._rows:

@@ -96,6 +96,9 @@ class VllmEngine(Engine):
     def _tokenizer(self) -> Any:
         return load_tokenizer(self.config.model)
 
+    def count_unfinished_tokens(self) -> int:
+        return sum(len(state.detokenizer.output_token_ids) for state in self._request_states().values())
+
     def _unfinished_samples(self) -> Samples:
         samples: Samples = {}
         for request_id, state in self._request_states().items():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from verbatim.model_files import load_config
+from verbatim.multimodal import is_multimodal
 from verbatim.ranks import Ranks
 from verbatim.sampling.engine_base import EngineConfig
 from verbatim.user_error import UserError
@@ -129,7 +130,7 @@ def llm_options(config: EngineConfig, ranks: Ranks) -> dict[str, Any]:
 
 def takes_images(config: EngineConfig) -> bool:
     """An env may show an image at any turn, so a model that can take one always gets its tower."""
-    if config.kwargs.get("language_model_only") or not hasattr(load_config(config.model), "vision_config"):
+    if config.kwargs.get("language_model_only") or not is_multimodal(load_config(config.model)):
         return False
     from verbatim.image_processor import load_processor
 
