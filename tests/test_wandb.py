@@ -1,7 +1,9 @@
 """Real wandb: an offline run that is read back, and a server on loopback that is down."""
 
 import json
+import os
 import struct
+from pathlib import Path
 
 import pytest
 import runs
@@ -86,3 +88,29 @@ def test_the_dashboard_plots_against_step():
     assert {panel.x for panel in plots} == {"step"}
     sent = "".join(section._to_model().model_dump_json() for section in workspace.sections)
     assert all(name in sent for name in ("reward/mean", "eval/reward", "policy/logprob_gap", "episodes/train"))
+
+
+@pytest.mark.slow
+def test_the_table_of_episodes_shows_their_pictures(tmp_path):
+    from PIL import Image
+    from vision_models import noise, showing
+
+    from envs.pictures import with_pictures
+    from episode import Episode
+    from verbatim.run.wandb_log import WandbLog
+
+    episodes = [
+        Episode(0, messages=with_pictures([showing(*parts)], [])) for parts in ([noise(1), "Is it?"], [noise(2)])
+    ]
+    episodes.append(Episode(1, messages=[{"role": "user", "content": "Hi"}]))
+    warnings = []
+    log = WandbLog("demo", tmp_path, {"id": "abc", "flags": {}, "git_commit": None}, warnings.append)
+    log.log({"step": 1}, episodes, [])
+    log.finish(failed=False)
+    assert not [text for text in warnings if text.startswith("warning")]
+    (file,) = tmp_path.glob("wandb/offline-run-*/files/media/table/**/*.json")
+    table = json.loads(file.read_text())
+    assert table["columns"][-1] == "images" and "[image " in table["data"][0][-2] and table["data"][2][-1] is None
+    staged = [path for path in Path(os.environ["WANDB_DATA_DIR"]).rglob("*") if path.is_file()]
+    shown = {Image.open(path).tobytes() for path in staged if path.read_bytes().startswith(b"\x89PNG")}
+    assert shown == {noise(1).tobytes(), noise(2).tobytes()}
