@@ -42,7 +42,7 @@ _WAY_OUT = "If only the reward needs it, give the column another name"
 _IMAGE_COLUMNS = ("image", "images")
 
 # While rows are checked at start-up, it is told of the images that each would show, and may refuse them.
-_image_check: ContextVar[Callable[[list[Any]], None] | None] = ContextVar("image_check", default=None)
+_image_check: ContextVar[Callable[[list[Any], str], None] | None] = ContextVar("image_check", default=None)
 
 
 def find(task: Row, columns: tuple[str, ...]) -> Any:
@@ -275,12 +275,15 @@ def _media_names(row: Row) -> list[str]:
     return names
 
 
+def _image_columns(row: Row) -> list[str]:
+    return [name for name in _media_names(row) if _plain_name(name) in _IMAGE_COLUMNS]
+
+
 def row_images(row: Row) -> list[Any]:
     """Those in its "image" or "images" column."""
-    images = []
-    for name in _media_names(row):
-        if _plain_name(name) in _IMAGE_COLUMNS:
-            images += row[name] if isinstance(row[name], list) else [row[name]]
+    images: list[Any] = []
+    for name in _image_columns(row):
+        images += row[name] if isinstance(row[name], list) else [row[name]]
     return images
 
 
@@ -296,7 +299,8 @@ def with_images(row: Row, messages: list[Message]) -> list[Message]:
         raise ValueError('a message has a place for an image, and the row has no "images" column')
     check = _image_check.get()
     if sources and check:
-        check(sources)
+        columns = _image_columns(row)
+        check(sources, f'the "{columns[0]}" column' if columns else "a message")
     return messages
 
 
@@ -305,11 +309,11 @@ def _checking_images(check_takes_images: Callable[[], object]) -> Iterator[dict[
     """Put this around the check of a row. Gives the digests of the images that it would show, as a dict's keys."""
     digests: dict[str, None] = {}
 
-    def check(sources: list[Any]) -> None:
+    def check(sources: list[Any], place: str) -> None:
         try:
             check_takes_images()
         except UserError as error:
-            raise UserError(f'it has "images", but {error}') from None
+            raise UserError(f"{place} holds an image, but {error}") from None
         from envs import pictures
 
         if len(sources) > pictures.MAX_EPISODE_IMAGES:

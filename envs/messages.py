@@ -132,7 +132,7 @@ def image_part(part: dict[str, Any]) -> dict[str, Any]:
 
 def image_sources(messages: list[Message]) -> list[Any]:
     """What each image of these messages is given as, in their order."""
-    sources = []
+    sources: list[Any] = []
     for message in messages:
         sources += message.get("images") or ()  # Ollama keeps them beside the content.
         content = message.get("content")

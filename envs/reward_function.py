@@ -53,7 +53,7 @@ class _RewardFunctions(Env):
     @classmethod
     def check(cls, task: Row) -> None:
         check_prompt(task, used={name for scorer in cls.scorers for name in scorer.named})
-        prompt_of(task)
+        prompt_of(task)  # This checks the images and other media too, even in a column that a function names.
         # verl's rows may leave it empty, but a row with no such column would score 0 in silence.
         needs_answer = any(_ANSWER_ARGUMENTS.get(scorer.style) in scorer.required for scorer in cls.scorers)
         if needs_answer and not _has_answer_column(task):

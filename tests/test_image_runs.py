@@ -79,7 +79,7 @@ def test_sft_trains_a_reply_in_sight_of_its_image(vision_model, tmp_path):
 def test_a_text_model_refuses_an_image_row_by_name_before_weights_load(tiny_model, tmp_path):
     row = {"prompt": [{"role": "user", "content": "<image>How many sides?"}], "images": ["square.png"], "answer": 4}
     options = ["--env", "gsm8k", "--data", runs.write_jsonl(tmp_path / "rows.jsonl", [row])]
-    with pytest.raises(UserError, match='rows.jsonl, row 1: it has "images", but a llama model takes only text'):
+    with pytest.raises(UserError, match='row 1: the "images" column holds an image, but a llama model takes only'):
         runs.train(tiny_model(), tmp_path / "run", *options, env=None)
 
 

@@ -7,7 +7,15 @@ import pytest
 from runs import write_jsonl
 
 from envs import Reply
-from envs.columns import answer_of, as_messages, check_prompt, conversation_of, prompt_identity, prompt_of
+from envs.columns import (
+    _checking_images,
+    answer_of,
+    as_messages,
+    check_prompt,
+    conversation_of,
+    prompt_identity,
+    prompt_of,
+)
 from envs.data import Rows
 from envs.gsm8k import Gsm8k
 from envs.math_answer import Math
@@ -56,11 +64,9 @@ def test_what_bears_on_the_prompt_is_shown(row, expected):
 @pytest.mark.parametrize(
     ("columns", "named"),
     [
-        ({"prompt": [{"role": "user", "content": "<image>How many sides?"}], "images": ["square.png"]}, '"images"'),
-        ({"Image": "square.png"}, '"Image"'),
         ({"videos": [{"video": "a.mp4"}]}, '"videos"'),
         ({"audio": {"path": "a.wav"}}, '"audio"'),
-        ({"prompt": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, '"image_url"'),
+        ({"prompt": [{"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}]}, '"input_audio"'),
         ({"tools": [{"name": "add"}]}, r"\(tools\).*--env"),
         (VERL_TOOL_ROW, "agent_name, extra_info.need_tools_kwargs, extra_info.tools_kwargs.*--env"),
         ({"extra_info": {"interaction_kwargs": {"name": "gsm8k"}}}, "interaction_kwargs"),
@@ -80,6 +86,23 @@ def test_what_bears_on_the_prompt_is_shown(row, expected):
 def test_what_cannot_be_used_is_refused_by_name(env, columns, named):
     with pytest.raises(ValueError, match=named):
         {"gsm8k": Gsm8k, "math": Math}[env].check({"question": "6 * 7?", "answer": "42", **columns})
+
+
+@pytest.mark.parametrize(
+    ("columns", "place"),
+    [
+        ({"prompt": [{"role": "user", "content": "<image>How many sides?"}], "images": ["a.png"]}, '"images" column'),
+        ({"Image": "square.png"}, '"Image" column'),
+        ({"prompt": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]}, "message"),
+    ],
+)
+@pytest.mark.parametrize("env", [Gsm8k, Math])
+def test_an_image_for_a_text_model_is_refused_by_its_place(env, columns, place):
+    def refuse():
+        raise UserError("the model takes only text")
+
+    with _checking_images(refuse), pytest.raises(UserError, match=f"{place} holds an image, but the model takes only"):
+        env.check({"question": "6 * 7?", "answer": "42", **columns})
 
 
 def test_verl_tool_rows_are_not_played_without_tools(tmp_path):

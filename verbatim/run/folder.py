@@ -186,7 +186,7 @@ class RunFolder:
         now = datetime.now()
         path = Path(flags["out"] or f"runs/{script}-{now:%Y%m%d-%H%M%S}")
         self._lock(path)
-        config = {
+        config: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "script": script,
             "started": now.isoformat(timespec="seconds"),

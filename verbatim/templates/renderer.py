@@ -143,7 +143,7 @@ class Renderer:
         """Like `render`, but a reply that the template refuses is an error, and gets no other form."""
         if self._lacks_template:
             raise UserError(f"the model has no chat template, so a prompt must be a string, with no tools. {_CHOICES}")
-        guard = self._guard_message
+        guard: Callable[[Message], Message] = self._guard_message
         if any(isinstance(message, dict) and image_sources([message]) for message in messages):
             guard = self._guard_with_images()
         plain_tools = self.tool_format == "plain"
@@ -158,7 +158,7 @@ class Renderer:
     def encode(self, text: str, messages: list[Message], continues: bool = False) -> list[int]:
         """The ids of a render, in which the images of `messages` are shown. If there are any, it has `images`."""
         if not image_sources(messages):
-            return self.codec.encode(text, continues)
+            return self.codec.encode(text, continues=continues)
         from verbatim.templates import images
 
         return images.encode(self.codec, self.image_processor(), text, messages, continues)
