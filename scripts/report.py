@@ -3,6 +3,7 @@
 python scripts/report.py runs/first runs/second --out report.html
 """
 
+import argparse
 import math
 import os
 import re
@@ -31,17 +32,9 @@ from verbatim.user_error import UserError, run_script
 
 _USUAL_MAX_MB = 20
 _MAX_ENV_CHARTS = 24  # An env may log hundreds of metrics. The page's menu has them all.
+_PAGE_FOLDER = Path(__file__).with_name("report_page")
 # They are joined into one script, in this order.
-_SCRIPTS = (
-    "report_common.js",
-    "report_runs.js",
-    "report_charts.js",
-    "report_conversation.js",
-    "report_tokens.js",
-    "report_episodes.js",
-    "report_tasks.js",
-    "report.js",
-)
+_SCRIPTS = ("common.js", "runs.js", "charts.js", "conversation.js", "tokens.js", "episodes.js", "tasks.js", "main.js")
 
 
 def token_spans(episode: Episode) -> list[dict[str, Any]]:
@@ -186,15 +179,15 @@ def _charts(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _source(name: str) -> str:
-    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+    return (_PAGE_FOLDER / name).read_text(encoding="utf-8")
 
 
 def page(runs: list[dict[str, Any]], max_mb: float = math.inf) -> str:
     from plotly.offline import get_plotlyjs
 
-    template = _source("report.html")
+    template = _source("page.html")
     charts = _charts(runs)
-    parts = {"STYLE": _source("report.css"), "PLOTLY": get_plotlyjs(), "SCRIPT": "\n".join(map(_source, _SCRIPTS))}
+    parts = {"STYLE": _source("style.css"), "PLOTLY": get_plotlyjs(), "SCRIPT": "\n".join(map(_source, _SCRIPTS))}
     fixed_size = sum(len(text.encode()) for text in [template, script_json({"charts": charts}), *parts.values()])
     parts["DATA"] = script_json({"charts": charts, **fitted(runs, room=max_mb * 1e6 - fixed_size)})
     # One pass fills them all, so that "@SCRIPT@" in an episode stays text.
@@ -212,24 +205,29 @@ def _run_names(folders: list[Path]) -> list[str]:
     return names
 
 
-def main(argv: list[str] | None = None) -> None:
+# fmt: off
+def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser = make_parser(__doc__)
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a folder that was given to --out")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="if not given, report.html in the first run's folder")
-    parser.add_argument(
-        "--steps", type=COUNT_OR_ALL, default=20, help="show the episodes of this many steps; -1 is all"
-    )
-    parser.add_argument(
-        "--episodes", type=COUNT_OR_ALL, default=32, help="show this many episodes of each step; -1 is all"
-    )
-    parser.add_argument("--tokenizer", help="a Hub name or a folder; if not given, that of each run's model")
-    parser.add_argument(
-        "--max-mb",
-        type=POSITIVE,
-        help=f"leave episodes out to keep the page under this size; if not given, it is {_USUAL_MAX_MB}, "
-        "or there is no limit if --steps or --episodes is -1",
-    )
-    args = parser.parse_args(argv)
+    add = parser.add_argument
+    add("runs", type=Path, nargs="+", metavar="RUN",
+        help="A folder that was given to --out.")
+    add("--out", type=Path, metavar="FILE",
+        help="The page to write. If not given, it is report.html in the first run's folder.")
+    add("--steps", type=COUNT_OR_ALL, default=20,
+        help="Show the episodes of this many steps. -1 shows all.")
+    add("--episodes", type=COUNT_OR_ALL, default=32,
+        help="Show this many episodes of each step. -1 shows all.")
+    add("--tokenizer",
+        help="A Hub name or a folder. If not given, it is the tokenizer of each run's model.")
+    add("--max-mb", type=POSITIVE,
+        help=f"Leave episodes out to keep the page under this size. If not given, it is {_USUAL_MAX_MB}, "
+             "or there is no limit if --steps or --episodes is -1.")
+    return parser.parse_args(argv)
+# fmt: on
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = _parse(argv)
     quiet_libraries()
     out = args.out or args.runs[0] / "report.html"
     if out.suffix != ".html":
