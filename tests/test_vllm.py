@@ -80,7 +80,8 @@ def test_a_stop_string_inside_a_token_keeps_the_token(one_rank, thinker):
 def test_the_console_has_no_library_noise(one_rank, thinker):
     lines = one_rank.with_suffix(".out").read_text().splitlines()
     assert sum(line.startswith("step") for line in lines) == 4
-    assert [line for line in lines if not line.startswith(("step", "writing", "finished", str(thinker)))] == []
+    ours = ("step", "rollout: ", "writing", "finished", "to serve it", str(thinker))
+    assert [line for line in lines if not line.startswith(ours)] == []
 
 
 @pytest.mark.parametrize("tensor_parallel", [1, 2])

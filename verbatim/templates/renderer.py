@@ -65,7 +65,8 @@ def read_template(name: str | None, tokenizer: Any) -> str:
 
 
 def _named_templates(tokenizer: Any) -> dict[str, str]:
-    return tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
+    templates = getattr(tokenizer, "chat_template", None)  # A shipped template or a file needs no tokenizer.
+    return templates if isinstance(templates, dict) else {}
 
 
 def _with_parts(message: Message) -> Message:
