@@ -295,7 +295,7 @@ def _as_message_call(call: ToolCall) -> dict[str, Any]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = shared_flags.make_parser(__doc__)
-    parser.add_argument("model", help="a Hub name or a folder; only its tokenizer is read")
+    parser.add_argument("model", help="A Hub name or a folder. Only its tokenizer is read.")
     shared_flags.add_template_flags(parser)
     args = parser.parse_args(argv)
     quiet_libraries()

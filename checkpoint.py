@@ -267,9 +267,9 @@ def _base_model(run: Path, name: str, ranks: "Ranks") -> Path:
 
 def main(argv: list[str] | None = None) -> None:
     parser = shared_flags.make_parser(__doc__)
-    parser.add_argument("checkpoint", type=Path, help="such as RUN/checkpoints/step-000010")
-    parser.add_argument("folder", type=Path, help="a new folder; a LoRA adapter goes beside it")
-    parser.add_argument("--model", help="the model that the run started from, if it is no longer at the run's --model")
+    parser.add_argument("checkpoint", type=Path, help="A folder such as RUN/checkpoints/step-000010.")
+    parser.add_argument("folder", type=Path, help="A new folder for the model. A LoRA adapter goes beside it.")
+    parser.add_argument("--model", help="The model that the run started from, if it has moved since.")
     args = parser.parse_args(argv)
     quiet_libraries()
 

@@ -3,6 +3,8 @@
 python scripts/benchmark.py                     the usual parts; docs/performance.md explains them
 python scripts/benchmark.py --parts update      needs no vLLM, datasets or TRL
 python scripts/benchmark.py --parts staleness   partial rollouts, over whole runs
+
+benchmark_host.py, benchmark_endpoint.py and benchmark_images.py measure long episodes, agents and images.
 """
 
 import json
@@ -208,10 +210,10 @@ def main(argv: list[str] | None = None) -> None:
     parser = shared_flags.make_parser(__doc__)
     shared_flags.add_model_flags(parser)
     add = parser.add_argument
-    add("--parts", nargs="+", choices=PARTS, default=["trl", "envs", "growth", "update"], help="which to run")
-    add("--repeats", type=shared_flags.COUNT, default=3, help="measured steps, after the first")
-    add("--data", default="openai/gsm8k:main", help='rows with a "question" and an "answer"')
-    add("--trl-config", type=shared_flags.json_object, default={}, metavar="JSON", help="settings for TRL's GRPOConfig")
+    add("--parts", nargs="+", choices=PARTS, default=["trl", "envs", "growth", "update"], help="The parts to run.")
+    add("--repeats", type=shared_flags.COUNT, default=3, help="How many steps to measure, after the first.")
+    add("--data", default="openai/gsm8k:main", help='Rows that have a "question" and an "answer".')
+    add("--trl-config", type=shared_flags.json_object, default={}, metavar="JSON", help="Settings for GRPOConfig.")
     args = parser.parse_args(argv)
     quiet_libraries()
     import torch

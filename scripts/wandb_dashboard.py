@@ -35,8 +35,8 @@ def build(entity: str, project: str) -> Any:
 
 def main(argv: list[str] | None = None) -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("entity", help="your wandb user or team")
-    parser.add_argument("project", help="as given to --wandb-project")
+    parser.add_argument("entity", help="Your wandb user or team.")
+    parser.add_argument("project", help="The name that was given to --wandb-project.")
     args = parser.parse_args(argv)
     workspace = build(args.entity, args.project)
     try:
