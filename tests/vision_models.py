@@ -5,8 +5,9 @@ import random
 
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from templates_at_hand import FOLDER
-from tiny import ARCHITECTURES, SIZES, VOCAB_SIZE, make_tokenizer
+from tiny import ARCHITECTURES, GATED_DELTA, SIZES, VOCAB_SIZE, make_tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 SIGLIP = dict(
@@ -15,11 +16,14 @@ SIGLIP = dict(
 QWEN_PROCESSOR = dict(
     image_processor_type="Qwen2VLImageProcessor", patch_size=8, size=dict(shortest_edge=256, longest_edge=4096)
 )
+QWEN_TOWER = dict(depth=2, hidden_size=16, intermediate_size=16, out_hidden_size=128, num_heads=2, patch_size=8)
 QWEN_TOKENS = ["<|image_pad|>", "<|im_end|>", "<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
 
 
 def qwen_text(**rope):
-    return dict(SIZES, head_dim=16, rope_parameters=dict(rope_type="default", rope_theta=100.0, **rope))
+    return dict(
+        SIZES, hidden_size=128, head_dim=32, rope_parameters=dict(rope_type="default", rope_theta=100.0, **rope)
+    )
 
 
 # The first token of each is the one that features replace, and the second ends a turn.
@@ -38,9 +42,10 @@ FAMILIES = {
     "gemma3": dict(
         template="gemma3",
         tokens=["<image_soft_token>", "<end_of_turn>", "<start_of_turn>", "<start_of_image>", "<end_of_image>"],
+        added=["\n" * count for count in (1, 2, 3, 4)],  # vLLM looks these up, to join the newlines around an image.
         named_tokens=dict(image_token="<image_soft_token>", boi_token="<start_of_image>", eoi_token="<end_of_image>"),
         config=dict(
-            text_config=dict(ARCHITECTURES["gemma3_text"], sliding_window=6, final_logit_softcapping=None),
+            text_config=dict(ARCHITECTURES["gemma3_text"], head_dim=32, sliding_window=6, final_logit_softcapping=None),
             vision_config=SIGLIP,
             mm_tokens_per_image=16,
         ),
@@ -51,27 +56,42 @@ FAMILIES = {
         template="qwen2_5_vl",
         tokens=QWEN_TOKENS,
         config=dict(
-            text_config=qwen_text(mrope_section=[2, 3, 3]),
-            vision_config=dict(depth=1, embed_dim=16, hidden_size=64, num_heads=2, patch_size=8),
+            text_config=qwen_text(mrope_section=[4, 6, 6]),
+            vision_config=dict(depth=1, embed_dim=16, hidden_size=128, num_heads=2, patch_size=8),
         ),
         preprocessor=QWEN_PROCESSOR,
         processor=dict(processor_class="Qwen2VLProcessor"),
+    ),
+    "qwen2_5_vl": dict(
+        template="qwen2_5_vl",
+        tokens=QWEN_TOKENS,
+        config=dict(
+            text_config=qwen_text(mrope_section=[4, 6, 6]),
+            vision_config=dict(QWEN_TOWER, window_size=32, fullatt_block_indexes=[1]),
+        ),
+        preprocessor=QWEN_PROCESSOR,
+        processor=dict(processor_class="Qwen2_5_VLProcessor"),
+    ),
+    # Half of its layers are recurrent.
+    "qwen3_5": dict(
+        template="qwen3_vl",
+        tokens=QWEN_TOKENS,
+        config=dict(
+            text_config=qwen_text(mrope_section=[2, 1, 1], mrope_interleaved=True, partial_rotary_factor=0.25)
+            | GATED_DELTA
+            | dict(linear_key_head_dim=128, linear_value_head_dim=128),
+            vision_config=QWEN_TOWER,
+        ),
+        preprocessor=QWEN_PROCESSOR,
+        processor=dict(processor_class="Qwen3VLProcessor"),
     ),
     # Its tower also adds to the first layers' outputs.
     "qwen3_vl": dict(
         template="qwen3_vl",
         tokens=QWEN_TOKENS,
         config=dict(
-            text_config=qwen_text(mrope_section=[4, 2, 2], mrope_interleaved=True),
-            vision_config=dict(
-                depth=2,
-                hidden_size=16,
-                intermediate_size=16,
-                out_hidden_size=64,
-                num_heads=2,
-                patch_size=8,
-                deepstack_visual_indexes=[0],
-            ),
+            text_config=qwen_text(mrope_section=[6, 5, 5], mrope_interleaved=True),
+            vision_config=dict(QWEN_TOWER, deepstack_visual_indexes=[0]),
         ),
         preprocessor=QWEN_PROCESSOR,
         processor=dict(processor_class="Qwen3VLProcessor"),
@@ -83,7 +103,7 @@ def save_vision_model(folder, family):
     spec = FAMILIES[family]
     image_token, end_token, *_ = spec["tokens"]
     template = (FOLDER / f"{spec['template']}.jinja").read_text()
-    tokenizer = make_tokenizer(spec["tokens"], eos=end_token, template=template)
+    tokenizer = make_tokenizer(spec["tokens"], spec.get("added", ()), eos=end_token, template=template)
     tokenizer.save_pretrained(folder)
     file = folder / "tokenizer_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | spec.get("named_tokens", {})))
@@ -105,7 +125,16 @@ def save_vision_model(folder, family):
         elif "connector" in name or "merger" in name:
             weight.data *= 3
     model.save_pretrained(folder)
+    if family == "gemma3":
+        name_tower_as_published(folder / "model.safetensors")
     return folder
+
+
+def name_tower_as_published(file):
+    """Published checkpoints have one more level in the names of the tower's weights, and vLLM needs it."""
+    weights = load_file(file)
+    renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): weights[name] for name in weights}
+    save_file(renamed, file, {"format": "pt"})
 
 
 def noise(seed, size=(48, 32)):

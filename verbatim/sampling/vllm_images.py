@@ -18,6 +18,7 @@ _CACHED_IMAGES = 64
 
 class VllmImages:
     def __init__(self, llm: Any, config: EngineConfig) -> None:
+        _refuse_one_way_attention(llm.llm_engine.vllm_config)
         self._llm = llm
         self._processor = load_processor(config.model, config.processor_kwargs)
         self._processed = lru_cache(_CACHED_IMAGES)(self._process)
@@ -57,3 +58,13 @@ class VllmImages:
 
     def _feature_places(self, ids: list[int]) -> list[int]:
         return [place for place, id in enumerate(ids) if id == self._processor.feature_id]
+
+
+def _refuse_one_way_attention(vllm_config: Any) -> None:
+    """On a CPU, vLLM would go on in silence, and in bf16 the gap that results can pass for rounding."""
+    attends_both_ways = vllm_config.model_config.is_mm_prefix_lm
+    if attends_both_ways and vllm_config.device_config.device_type == "cpu":
+        raise UserError(
+            "this model's image tokens attend both ways, which vLLM cannot compute on a CPU. "
+            "Pass --engine transformers."
+        )

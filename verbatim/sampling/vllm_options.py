@@ -41,6 +41,7 @@ _REFUSED_BECAUSE = {
         "kv_cache_dtype",
         "limit_mm_per_prompt",
         "mm_processor_cache_gb",
+        "mm_device_do_normalize",
         "load_format",
         "model_class_overrides",
         "model_weights",
@@ -149,6 +150,8 @@ def _image_options(config: EngineConfig, ranks: Ranks) -> dict[str, Any]:
         "skip_tokenizer_init": False,
         "limit_mm_per_prompt": {"image": MAX_EPISODE_IMAGES, "video": 0, "audio": 0},
         "mm_processor_kwargs": config.processor_kwargs,
+        # vLLM's own normalising reads only the model's files, and misses the processor's defaults and our kwargs.
+        "mm_device_do_normalize": False,
         "mm_processor_cache_gb": 0,  # With its cache, vLLM would hand out an image's tensors only the first time.
         "skip_mm_profiling": ranks.device.type == "cpu",  # It only sizes the cache, and a flag does that on a CPU.
     }
