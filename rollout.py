@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any
 
 from chat_template import ChatTemplate
 from envs import AgentEnv, GroupInfo, Limits, Step
-from envs.mixing import as_list
 from envs.start_folder import in_start_folder, remembering_start_folder
 from envs.tasks import DataOptions, Task, content_hash, load_tasks
 from episode import Context, Episode, Request, Turn
@@ -28,6 +27,7 @@ from verbatim.model_revision import ModelSource
 from verbatim.run import shared_flags
 from verbatim.run.folder import RunFolder, commit_to_resume, data_record
 from verbatim.run.metrics import summarise_evaluation
+from verbatim.sampling.announcement import announce
 from verbatim.sampling.env_values import checked_messages, checked_step, read_env
 from verbatim.sampling.env_worker import EnvWorker
 from verbatim.sampling.group_rewards import score_group
@@ -273,7 +273,7 @@ class Collector:
         from verbatim.sampling.engine import ENGINES, EngineConfig
 
         self.template.now = now or self.ranks.gather(self.template.now)[0]
-        self._announce()
+        announce(self)
         config = EngineConfig(
             model=self.model_folder,
             dtype=self.dtype,
@@ -393,33 +393,6 @@ class Collector:
             return len(self.template.prompt(episode.messages, episode.tools))
 
         try_tasks(self.tasks[split], split, open_episode, prompt_length, self.config.max_context_tokens)
-
-    def _announce(self) -> None:
-        """Say what is about to run, and what about it may surprise."""
-        args = self.args
-        template = self.template
-        dtype = str(self.dtype).removeprefix("torch.")
-        devices = f"{self.ranks.count} x {self.ranks.device.type}"
-        counts = " and ".join(f"{len(self.tasks[split]):,} {split}" for split in self.splits)
-        say(f"{args.model} in {dtype} on {devices}, {self.engine_name} engine, {counts} tasks")
-
-        for note in self.data_record.notes:
-            say(f"note: {note}")
-        if args.engine == "auto" and self.engine_name != "vllm":
-            say("note: vLLM is not installed, so the slower transformers engine samples.")
-        if args.data and not args.eval_data and "eval" in self.tasks:
-            sources = " and ".join(as_list(args.data))
-            say(f"note: evaluation uses rows held out of {sources}. --eval-data evaluates on a whole file.")
-        if args.data or args.eval_data:
-            rows_env = self.tasks[self.splits[0]][0].row.get("env_class")
-            if rows_env and args.env not in (None, rows_env, "skyrl_gym"):
-                say(f'note: --env {args.env} plays all rows, whatever their "env_class". Leave it out to go by that.')
-        if not template.end_of_turn:
-            say(f"note: {template.name} ends a turn with text that is no token here. Only EOS and --stop end a reply.")
-        if not (args.retokenize or args.single_message):
-            change = template.history_change()
-            if change:
-                say(f"note: in deployment {template.name} {change}, unlike here. --retokenize trains on that.")
 
 
 # fmt: off
