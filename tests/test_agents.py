@@ -221,6 +221,16 @@ def test_an_agent_that_dies_of_a_limit_scores_0_and_does_not_fail(limit, reason)
     assert (episode.stop_reason, episode.reward, len(episode.turns), episode.usable) == (reason, 0, 3, True)
 
 
+def test_an_agent_that_starts_too_many_calls_at_once_keeps_those_within_the_limit():
+    class FansOut(AgentEnv):
+        async def run(self, task, endpoint):
+            client = client_for(endpoint)
+            await asyncio.gather(*[asyncio.to_thread(chat, client, str(number)) for number in range(5)])
+
+    (episode,) = play_agents(FansOut, Answering(seconds=0.3), max_turns=3)
+    assert (episode.stop_reason, episode.reward, len(episode.turns), episode.usable) == ("max_turns", 0, 3, True)
+
+
 def test_only_a_live_episodes_key_is_taken_and_it_reaches_no_record():
     clients = []
 

@@ -59,16 +59,25 @@ class Session:
         self._calls = 0
         self._parallel_calls = 0
         self._ignored_settings = 0
+        self._surplus: list[tuple[Asked, Refusal]] = []  # Calls beyond --max-turns that have not been told so yet.
         self.limit: Refusal | None = None  # It is set while the newest call is one that a limit refused.
 
     def start_calls(self) -> dict[int, Request]:
         """The requests for the calls that have arrived. A call that cannot be sampled is refused here."""
         requests: dict[int, Request] = {}
+        max_turns = self._settings.max_turns
         for call, asked in self._line.take():
+            if self._calls >= max_turns:
+                self.limit = Refusal(f"the episode has made all {max_turns} calls of --max-turns.", "max_turns")
+                self._surplus.append((asked, self.limit))
+                continue
             try:
                 requests |= self._start(call, asked)
             except Refusal as refusal:
                 self._line.answer(asked, refusal)
+        # That refusal may end the agent. It waits for the calls within the limit, which would otherwise be lost.
+        while self._surplus and not self._sampling:
+            self._line.answer(*self._surplus.pop())
         return requests
 
     def finish_calls(self, turns: dict[int, Turn]) -> None:
@@ -90,9 +99,6 @@ class Session:
 
     def _start(self, call: ModelCall, asked: Asked) -> dict[int, Request]:
         settings = self._settings
-        if self._calls >= settings.max_turns:
-            self.limit = Refusal(f"the episode has made all {settings.max_turns} calls of --max-turns.", "max_turns")
-            raise self.limit
         messages = self._with_pictures([*call.instructions, *self._earlier_messages(call), *call.messages])
         prompt = self._prompt(call, messages)
         room = settings.max_context_tokens - len(prompt)
