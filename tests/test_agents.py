@@ -231,6 +231,27 @@ def test_an_agent_that_starts_too_many_calls_at_once_keeps_those_within_the_limi
     assert (episode.stop_reason, episode.reward, len(episode.turns), episode.usable) == ("max_turns", 0, 3, True)
 
 
+def test_an_agent_that_dies_of_a_full_context_has_run_out_though_a_call_in_parallel_came_later():
+    def agent(client):
+        with ThreadPoolExecutor(1) as pool:
+            results = [pool.submit(chat, client, text) for text in ("long " * 99, "short")]
+        return len([result.result() for result in results])
+
+    episode = run(agent, max_context_tokens=64)
+    assert (episode.stop_reason, episode.reward, len(episode.turns), episode.usable) == ("context", 0, 1, True)
+
+
+def test_an_agent_that_crashes_after_it_has_compacted_fails():
+    def agent(client):
+        try:
+            chat(client, "long " * 99)
+        except openai.BadRequestError:
+            return chat(client, "short") and 1 / 0
+
+    episode = run(agent, may_fail=True, max_context_tokens=64)
+    assert episode.stop_reason == "error" and "ZeroDivisionError" in episode.error
+
+
 def test_only_a_live_episodes_key_is_taken_and_it_reaches_no_record():
     clients = []
 

@@ -50,7 +50,7 @@ def play_agent(job: Job, episode: Episode, worker: EnvWorker, template: Any, set
     finally:
         record.finish()
         episode.metrics |= session.metrics()
-    _conclude(episode, session.limit, running)
+    _conclude(episode, session, running)
 
 
 def _server(host: str) -> Any:
@@ -61,14 +61,16 @@ def _server(host: str) -> Any:
     return server_on(host)
 
 
-def _conclude(episode: Episode, limit: Refusal | None, running: Future[Any]) -> None:
-    """`limit` is the refusal of the agent's last call, if a limit refused it."""
+def _conclude(episode: Episode, session: Session, running: Future[Any]) -> None:
     error = running.exception()
+    limit = session.limit
+    if error:
+        # An agent that lets the error of a limit end it has run out, as any episode may. If that were a failure,
+        # running out would never be penalised.
+        limit = _limit_behind(error, session)
+        if not limit:
+            raise error
     episode.stop_reason = _STOP_REASONS[str(limit.code)] if limit else "done"
-    # An agent that lets the error of a limit end it has run out, as any episode may. If that were a failure,
-    # running out would never be penalised.
-    if error and not (limit and _quotes(error, limit)):
-        raise error
     if not episode.turns:
         if not limit:
             raise UserError("the agent made no call to the model. Give its client the endpoint's URL and key.")
@@ -79,9 +81,21 @@ def _conclude(episode: Episode, limit: Refusal | None, running: Future[Any]) -> 
         episode.metrics |= {_without_keys(name): value for name, value in step.metrics.items()}
 
 
-def _quotes(error: BaseException, refusal: Refusal) -> bool:
-    """Whether the error came of the refusal. Libraries wrap it in their own, and a program only prints it."""
+def _limit_behind(error: BaseException, session: Session) -> Refusal | None:
+    """The refusal that the error came of. Libraries wrap it in their own, and a program only prints it."""
     text = describe_failure(error)
+    if session.limit and _quotes(text, session.limit):
+        return session.limit
+    # Calls in parallel may have followed the one that was too long. But the agent may also have compacted, and
+    # then met another error while it was handling that one. So only the last error that is shown counts here.
+    last_error = text.rpartition("Traceback (most recent call last):")[2]
+    for refusal in session.full_contexts:
+        if _quotes(last_error, refusal):
+            return refusal
+    return None
+
+
+def _quotes(text: str, refusal: Refusal) -> bool:
     last_words = refusal.message[-20:]  # They have no quote that a repr would escape.
     return last_words in text or (refusal.code == "context_length_exceeded" and refusal.code in text)
 

@@ -61,6 +61,7 @@ class Session:
         self._ignored_settings = 0
         self._surplus: list[tuple[Asked, Refusal]] = []  # Calls beyond --max-turns that have not been told so yet.
         self.limit: Refusal | None = None  # It is set while the newest call is one that a limit refused.
+        self.full_contexts: list[Refusal] = []  # Each refusal of a call that was too long.
 
     def start_calls(self) -> dict[int, Request]:
         """The requests for the calls that have arrived. A call that cannot be sampled is refused here."""
@@ -104,6 +105,7 @@ class Session:
         room = settings.max_context_tokens - len(prompt)
         if room < 1:
             self.limit = _context_is_full(settings.max_context_tokens, len(prompt))
+            self.full_contexts.append(self.limit)
             raise self.limit
         self._count(call)
         self._record.count_branch(messages, to_bytes(prompt))
