@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import sys
 import threading
 import time
@@ -367,6 +368,19 @@ def test_an_agent_that_crashes_hangs_or_makes_no_call_fails(agent, reason, messa
 @pytest.mark.slow
 def test_waiting_for_the_engine_is_no_part_of_the_timeout():
     assert run(lambda client: bool(chat(client)), Answering(seconds=1.5), env_timeout=1).reward == 1
+
+
+def send_by_hand(client, last_lines):
+    """The start of the answer to a request whose text goes on with `last_lines` right after the key."""
+    text = f"POST /v1/responses HTTP/1.1\r\nHost: here\r\nAuthorization: Bearer {client.api_key}{last_lines}"
+    with socket.create_connection((client.base_url.host, client.base_url.port), timeout=3) as connection:
+        connection.sendall(text.encode())
+        return connection.recv(12)
+
+
+def test_an_agent_that_hangs_in_the_middle_of_a_request_times_out():
+    agent = partial(send_by_hand, last_lines="\r\nContent-Length: 99\r\n\r\n{")
+    assert run(agent, may_fail=True, env_timeout=0.3).stop_reason == "timeout"
 
 
 def test_a_call_that_the_agent_leaves_behind_is_no_turn():

@@ -80,8 +80,7 @@ class Server:
             if line is None:
                 raise episode_over()
             request[_LINE] = line
-            with line.clock.paused():
-                return await handler(request)
+            return await handler(request)
         except Refusal as error:
             refusal = error
         except web.HTTPRequestEntityTooLarge:
@@ -110,7 +109,8 @@ async def _answer(api: ModuleType, request: web.Request) -> web.Response:
     digest = hashlib.sha256(f"{request.path} {request_name!r} ".encode() + data).digest()
     asked = line.ask(api.read_call(body), digest, is_retry)
     try:
-        outcome = await asyncio.shield(asyncio.wrap_future(asked.outcome))
+        with line.clock.paused():
+            outcome = await asyncio.shield(asyncio.wrap_future(asked.outcome))
     except asyncio.CancelledError:
         asked.was_abandoned = True
         raise
