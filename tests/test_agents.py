@@ -383,6 +383,14 @@ def test_an_agent_that_hangs_in_the_middle_of_a_request_times_out():
     assert run(agent, may_fail=True, env_timeout=0.3).stop_reason == "timeout"
 
 
+def test_a_request_that_is_not_valid_http_puts_no_key_in_the_log(caplog):
+    def agent(client):
+        assert send_by_hand(client, "\0\r\n\r\n").endswith(b"400")
+        return bool(chat(client))
+
+    assert run(agent).reward == 1 and caplog.text == ""
+
+
 def test_a_call_that_the_agent_leaves_behind_is_no_turn():
     engine = Answering(seconds=0.2)
 

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import logging
 import os
 import socket
 import threading
@@ -14,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from openai.types import Model
 
 from envs.agent import Endpoint, _without_keys
@@ -67,7 +69,9 @@ class Server:
         app.router.add_post("/v1/responses", partial(_answer, responses_api))
         app.router.add_get("/v1/models", _list_models)
         app.router.add_get(f"/v1/models/{MODEL_NAME}", _show_model)
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+        logger = logging.getLogger(__name__)
+        logger.addFilter(_is_our_fault)
+        runner = web.AppRunner(app, access_log=None, logger=logger, handler_cancellation=True)
         await runner.setup()
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
 
@@ -119,6 +123,11 @@ async def _answer(api: ModuleType, request: web.Request) -> web.Response:
     if body.get("stream"):
         return web.Response(text="".join(api.events(outcome, body)), content_type="text/event-stream")
     return web.json_response(api.response(outcome, body))
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """The error about a request that is not valid HTTP may quote its key. The client is sent that error anyway."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 def _model() -> dict[str, Any]:
