@@ -328,6 +328,12 @@ def test_settings_of_sampling_are_ignored_and_counted_but_limits_are_obeyed(caps
     assert list(engine.requests[-1].stop) == ["z!"] and capsys.readouterr().out.count("the agent sets") == 1
 
 
+@pytest.mark.parametrize("stop", [["Result:", "Tool Result:"], ["Tool Result:", "Result:"]])
+def test_of_two_stop_strings_that_end_together_the_longer_is_left_out(stop):
+    episode = run(lambda client: bool(chat(client, stop=stop)), Answering(lambda prompt: "Go. Tool Result: 7"))
+    assert episode.messages[-1]["content"] == "Go."
+
+
 def test_one_call_and_fifty_are_each_one_episode_of_the_baseline():
     from advantages import Rollouts, dr_grpo
     from verbatim.training.token_batch import TokenBatch

@@ -201,7 +201,7 @@ def _as_message(reply: Reply, stop_strings: list[str], seed: int) -> Message:
         message["reasoning_content"] = reply.reasoning
     # OpenAI's API leaves out the stop string that ended a reply. It is still trained.
     last_part = "reasoning_content" if reply.reasoning and not reply.content else "content"
-    for stop in stop_strings:
+    for stop in sorted(stop_strings, key=len, reverse=True):  # One may be the end of another.
         if reply.text.endswith(stop):
             message[last_part] = message[last_part].removesuffix(stop.strip()).rstrip()
             break
