@@ -179,6 +179,36 @@ def test_a_reply_that_comes_back_with_other_spacing_branches_and_its_cost_is_cou
     assert first.sampled_ids[-len(lost) - 1 : -1] == lost
 
 
+def test_a_model_can_be_looked_up_under_any_name():
+    def agent(client):
+        assert [client.models.retrieve(name).id for name in ("policy", "Qwen/Qwen3-8B")] == ["policy"] * 2
+        return bool(chat(client))
+
+    assert run(agent).reward == 1
+
+
+def test_a_response_can_go_on_from_an_earlier_one_with_no_new_input():
+    def agent(client):
+        first = client.responses.create(model="any", input="Hi")
+        return bool(client.responses.create(model="any", input=[], previous_response_id=first.id))
+
+    assert run(agent).turns[1].prompt_ids == rendered([user("Hi"), {"role": "assistant", "content": "ok"}])
+
+
+def test_a_reply_that_the_client_has_parsed_goes_on_in_the_same_conversation():
+    class Order(openai.BaseModel):
+        item: str
+
+    def agent(client):
+        parsed = client.chat.completions.parse(model="any", messages=[user("Hi")], response_format=Order)
+        reply = parsed.choices[0].message
+        chat(client, messages=[user("Hi"), reply, user("More.")])
+        return reply.parsed.item == "pears"
+
+    episode = run(agent, Answering(lambda prompt: '{"item": "pears"}'))
+    assert episode.reward == 1 and [(one.start, one.reply) for one in episode.contexts] == [(0, 1), (0, 3)]
+
+
 def test_a_broken_call_comes_back_as_text():
     def agent(client):
         message = chat(client, tools=TOOLS).choices[0].message

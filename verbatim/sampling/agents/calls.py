@@ -135,6 +135,7 @@ def read_message(given: Message, param: str) -> Message:
             raise UserError("an image must be a data URL. No file is read, and no other URL is fetched.")
     except (UserError, TypeError) as error:
         raise Refusal(str(error), param=param) from None
+    message.pop("parsed", None)  # The helpers of OpenAI's client add this copy of the content to a reply.
     reasoning = pop_reasoning(message)
     if reasoning:
         message["reasoning_content"] = reasoning

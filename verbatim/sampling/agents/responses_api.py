@@ -33,7 +33,7 @@ def read_call(body: dict[str, Any]) -> ModelCall:
             raise Refusal(f"{name} is not supported. Send the whole input, or previous_response_id.", param=name)
     items = [{"role": "user", "content": body["input"]}] if isinstance(body.get("input"), str) else None
     messages = _as_messages(items or read_objects(body, "input"))
-    if not messages:
+    if not messages and not body.get("previous_response_id"):
         raise Refusal("input must not be empty.", param="input")
 
     ignored = ignored_settings(body)

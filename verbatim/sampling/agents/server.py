@@ -68,7 +68,7 @@ class Server:
         app.router.add_post("/v1/chat/completions", partial(_answer, chat_api))
         app.router.add_post("/v1/responses", partial(_answer, responses_api))
         app.router.add_get("/v1/models", _list_models)
-        app.router.add_get(f"/v1/models/{MODEL_NAME}", _show_model)
+        app.router.add_get("/v1/models/{name:.+}", _show_model)
         logger = logging.getLogger(__name__)
         logger.addFilter(_is_our_fault)
         runner = web.AppRunner(app, access_log=None, logger=logger, handler_cancellation=True)
