@@ -1,5 +1,6 @@
 """An agent that is any program, in any language or venv."""
 
+import fcntl
 import json
 import os
 import shlex
@@ -37,7 +38,7 @@ class Command(AgentEnv):
 
     def run(self, task: Row, endpoint: Endpoint) -> Any:
         # Files never fill up as pipes do, and no child that is left behind can keep us waiting for their end.
-        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        with tempfile.TemporaryFile() as given, _output_file() as output, _output_file() as errors:
             given.write(json.dumps(task, default=str).encode() + b"\n")
             given.seek(0)
             process = subprocess.Popen(
@@ -77,6 +78,13 @@ def _variables(endpoint: Endpoint) -> dict[str, str]:
         "OPENAI_API_KEY": endpoint.api_key,
         "OPENAI_MODEL": endpoint.model,
     }
+
+
+def _output_file() -> IO[bytes]:
+    """Each write goes to its end. Otherwise one that follows `echo > /dev/stdout` would land on top of that text."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+    return file
 
 
 def _tail(file: IO[bytes]) -> str:

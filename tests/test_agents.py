@@ -460,6 +460,7 @@ exec(task["then"])
         ("print(0.5)", "done", 0.5),
         ("print(json.dumps({'a': 1, 'b': 2}))", "done", 3),
         ("sys.exit(os.environ['OPENAI_API_KEY'])", "error", "status 1.\n[key]"),
+        ("os.system('echo at step number 25 > /dev/stdout; echo 1'); os._exit(0)", "done", 1),
         ("pass", "error", "not 'working'"),
         ("time.sleep(600)", "timeout", "--env-timeout"),
     ],
