@@ -16,6 +16,7 @@ from envs.base import Row
 from verbatim.user_error import UserError
 
 _TAIL_BYTES = 64 * 1024  # Only the end of the program's output is read.
+_MAX_OUTPUT_BYTES = 256 * 2**20  # A program that prints in an endless loop must not fill the disk.
 _ERROR_CHARS = 4000
 _POLL_SECONDS = 0.1
 # A program that uses torch would otherwise take itself for one of our ranks.
@@ -49,6 +50,8 @@ class Command(AgentEnv):
                 while process.returncode is None:
                     with suppress(subprocess.TimeoutExpired):  # A timeout can interrupt this thread only in Python.
                         process.wait(_POLL_SECONDS)
+                    _check_size(output)
+                    _check_size(errors)
             finally:
                 self.close()
             if process.returncode:
@@ -85,6 +88,11 @@ def _output_file() -> IO[bytes]:
     file = tempfile.TemporaryFile()  # noqa: SIM115
     fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
     return file
+
+
+def _check_size(file: IO[bytes]) -> None:
+    if os.fstat(file.fileno()).st_size > _MAX_OUTPUT_BYTES:
+        raise UserError(f"the command printed over {_MAX_OUTPUT_BYTES:,} bytes. Send its logs to a file of its own.")
 
 
 def _tail(file: IO[bytes]) -> str:

@@ -476,6 +476,14 @@ def test_a_command_gets_its_task_as_text_and_ends_with_its_children(then, reason
         assert time.monotonic() < deadline
 
 
+@pytest.mark.parametrize("stream", [1, 2])
+def test_a_command_that_prints_without_end_is_ended(stream, monkeypatch):
+    monkeypatch.setattr("envs.command._MAX_OUTPUT_BYTES", 1000)
+    command = ["sh", "-c", f"while sleep 0.01; do printf %0500d 0 >&{stream}; done"]
+    (episode,) = play_agents(partial(envs.load("command"), command), env_timeout=5)
+    assert episode.stop_reason == "error" and "printed over 1,000 bytes" in episode.error
+
+
 def is_running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
