@@ -1,5 +1,6 @@
 """An agent that is any program, in any language or venv."""
 
+import errno
 import fcntl
 import json
 import os
@@ -31,7 +32,10 @@ class Command(AgentEnv):
 
     def __init__(self, command: str | list[str]) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._words = shlex.split(command) if isinstance(command, str) else command
+        try:
+            self._words = shlex.split(command) if isinstance(command, str) else command
+        except ValueError as error:
+            raise UserError(f'"command" cannot be split into words: {error}. Give it as a list.') from None
         if not isinstance(self._words, list) or not self._words or not all(isinstance(w, str) for w in self._words):
             raise UserError(f'"command" must be a string or a list of strings, not {command!r:.80}.')
         if shutil.which(self._words[0]) is None:
@@ -42,9 +46,7 @@ class Command(AgentEnv):
         with tempfile.TemporaryFile() as given, _output_file() as output, _output_file() as errors:
             given.write(json.dumps(task, default=str).encode() + b"\n")
             given.seek(0)
-            process = subprocess.Popen(
-                self._words, stdin=given, stdout=output, stderr=errors, env=_variables(endpoint), start_new_session=True
-            )
+            process = _start(self._words, endpoint, given, output, errors)
             self._process = process
             try:
                 while process.returncode is None:
@@ -69,6 +71,19 @@ class Command(AgentEnv):
         self._process = None
         with suppress(subprocess.TimeoutExpired):
             process.wait(1)
+
+
+def _start(
+    words: list[str], endpoint: Endpoint, given: IO[bytes], output: IO[bytes], errors: IO[bytes]
+) -> subprocess.Popen[bytes]:
+    variables = _variables(endpoint)
+    try:
+        return subprocess.Popen(words, stdin=given, stdout=output, stderr=errors, env=variables, start_new_session=True)
+    except OSError as error:
+        problem = f"{words[0]} cannot be started: {error.strerror}."
+        if error.errno in (errno.ENOEXEC, errno.ENOENT):  # The file itself was found when the env was made.
+            problem += ' If it is a script, its first line must be "#!" and the path of an interpreter.'
+        raise UserError(problem) from None
 
 
 def _variables(endpoint: Endpoint) -> dict[str, str]:

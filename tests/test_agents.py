@@ -484,6 +484,22 @@ def test_a_command_that_prints_without_end_is_ended(stream, monkeypatch):
     assert episode.stop_reason == "error" and "printed over 1,000 bytes" in episode.error
 
 
+@pytest.mark.parametrize(
+    ("command", "text", "message"),
+    [
+        ("./agent", "echo 1", "./agent cannot be started: Exec format error. If it is a script"),
+        ("./agent", "#!/no/such/python", "./agent cannot be started: No such file or directory. If it is a script"),
+        ("./agent 'a", "", '"command" cannot be split into words: No closing quotation.'),
+    ],
+)
+def test_a_command_that_cannot_start_gets_a_plain_error(command, text, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "agent").write_text(text)
+    (tmp_path / "agent").chmod(0o755)
+    (episode,) = play_agents(partial(envs.load("command"), command))
+    assert episode.error.startswith(message)
+
+
 def is_running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
