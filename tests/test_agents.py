@@ -195,6 +195,7 @@ def test_a_response_can_go_on_from_an_earlier_one_with_no_new_input():
     assert run(agent).turns[1].prompt_ids == rendered([user("Hi"), {"role": "assistant", "content": "ok"}])
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")  # The client gives it about its own class.
 def test_a_reply_that_the_client_has_parsed_goes_on_in_the_same_conversation():
     class Order(openai.BaseModel):
         item: str
@@ -308,6 +309,8 @@ def test_only_a_live_episodes_key_is_taken_and_it_reaches_no_record():
         (dict(messages=[{"role": "user", "content": 7}]), 400),
         (dict(messages=[{"content": "Hi"}]), 400),
         (dict(tools=[{"type": "web_search"}]), 400),
+        (dict(tools=[{"type": "function", "function": STOCK | {"parameters": json.dumps(PARAMETERS)}}]), 400),
+        (dict(tools=[{"type": "function", "function": STOCK | {"parameters": {"properties": ["item"]}}}]), 400),
         (dict(n=1000), 400),
         (dict(max_tokens=0), 400),
         (dict(stop=[7]), 400),

@@ -124,6 +124,10 @@ def check_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
         has_name = isinstance(function, dict) and isinstance(function.get("name"), str)
         if tool.get("type") != "function" or not has_name:
             raise Refusal('each tool must be of type "function", and have a name.', param="tools")
+        # Some formats read a reply's arguments by this schema. By then it is too late to refuse the call.
+        schema = function.get("parameters") or {}
+        if not isinstance(schema, dict) or not isinstance(schema.get("properties") or {}, dict):
+            raise Refusal("a tool's parameters, and their properties, must be JSON objects.", param="tools")
     return tools
 
 
