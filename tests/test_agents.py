@@ -430,6 +430,16 @@ def test_a_request_that_is_not_valid_http_puts_no_key_in_the_log(caplog):
     assert run(agent).reward == 1 and caplog.text == ""
 
 
+def test_a_call_that_the_agent_gives_up_on_and_outlives_is_a_turn():
+    def agent(client):
+        with pytest.raises(openai.APITimeoutError):
+            chat(client.with_options(timeout=0.2, max_retries=0), "First")
+        return bool(chat(client, "Second"))
+
+    turns = run(agent, Answering(seconds=0.4)).turns
+    assert [turn.prompt_ids for turn in turns] == [rendered([user("First")]), rendered([user("Second")])]
+
+
 def test_a_call_that_the_agent_leaves_behind_is_no_turn():
     engine = Answering(seconds=0.2)
 
