@@ -125,7 +125,7 @@ def check_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if tool.get("type") != "function" or not has_name:
             raise Refusal('each tool must be of type "function", and have a name.', param="tools")
         # Some formats read a reply's arguments by this schema. By then it is too late to refuse the call.
-        schema = function.get("parameters") or {}
+        schema = tool["function"].get("parameters") or {}
         if not isinstance(schema, dict) or not isinstance(schema.get("properties") or {}, dict):
             raise Refusal("a tool's parameters, and their properties, must be JSON objects.", param="tools")
     return tools
