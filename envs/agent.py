@@ -1,7 +1,9 @@
 """An env for a program that has its own loop, and calls the model through OpenAI's API."""
 
+import os
 import re
 import secrets
+import urllib.request
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,3 +40,11 @@ def _new_key() -> str:
 def _without_keys(text: str) -> str:
     """For text that may be printed or stored. An agent's error, for one, may quote its key."""
     return re.sub(rf"{_KEY_PREFIX}[0-9a-f]+", "[key]", text)
+
+
+def _bypass_proxy(host: str) -> None:
+    """Clients obey HTTP_PROXY even for loopback, which would send each prompt and its key to the proxy."""
+    proxies = urllib.request.getproxies_environment()
+    if proxies.keys() & {"http", "all"} and proxies.get("no") != "*":
+        hosts = ",".join(filter(None, [proxies.get("no"), host]))
+        os.environ.update(no_proxy=hosts, NO_PROXY=hosts)

@@ -513,6 +513,17 @@ def test_a_command_that_cannot_start_gets_a_plain_error(command, text, message, 
     assert episode.error.startswith(message)
 
 
+@pytest.mark.slow
+def test_an_agent_in_a_worker_process_bypasses_the_proxy(monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.setenv(name, "")
+    with socket.socket() as proxy:  # It does not listen, so a call that goes to it fails.
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        (episode,) = play_agents(Planner, max_turns=5, env_processes=3)
+    assert (episode.error, len(episode.turns)) == (None, 5)
+
+
 def is_running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

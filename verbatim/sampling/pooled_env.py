@@ -8,8 +8,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from envs import AgentEnv, Endpoint, Env, Reply, Step, ToolEnv
+from envs.agent import _bypass_proxy
 from envs.base import Row
 from envs.calls import Call, current_call
 from envs.loading import load, name_of
@@ -124,6 +126,7 @@ def _step(reply: Reply) -> Any:
 
 
 def _run_agent(task: Row, endpoint: Endpoint) -> Any:
+    _bypass_proxy(urlsplit(endpoint.base_url).hostname or "")  # A worker may be older than the endpoint.
     return _then(_env.run(task, endpoint), lambda reward: reward)
 
 

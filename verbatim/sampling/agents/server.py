@@ -4,10 +4,8 @@ import asyncio
 import hashlib
 import json
 import logging
-import os
 import socket
 import threading
-import urllib.request
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -18,7 +16,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from openai.types import Model
 
-from envs.agent import Endpoint, _without_keys
+from envs.agent import Endpoint, _bypass_proxy, _without_keys
 from envs.pool import _allow_many_open_files
 from verbatim.sampling.agents import chat_api, responses_api
 from verbatim.sampling.agents.calls import MODEL_NAME, Refusal
@@ -140,11 +138,3 @@ async def _list_models(request: web.Request) -> web.Response:
 
 async def _show_model(request: web.Request) -> web.Response:
     return web.json_response(_model())
-
-
-def _bypass_proxy(host: str) -> None:
-    """Clients obey HTTP_PROXY even for loopback, which would send each prompt and its key to the proxy."""
-    proxies = urllib.request.getproxies_environment()
-    if proxies.keys() & {"http", "all"} and proxies.get("no") != "*":
-        hosts = ",".join(filter(None, [proxies.get("no"), host]))
-        os.environ.update(no_proxy=hosts, NO_PROXY=hosts)
