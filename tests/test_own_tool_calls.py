@@ -208,6 +208,7 @@ def test_a_call_whose_arguments_are_in_doubt_is_an_error(text):
         ({"type": "str, optional"}, "7", "7"),
         ({"type": "List[str]"}, "['a']", ["a"]),
         ({"oneOf": [{"type": "string"}, {"type": "null"}]}, "true", "true"),
+        ({"type": "integer", "enum": 7, "anyOf": 1}, "7", 7),
         ({"allOf": [{"$ref": "#/$defs/Code"}]}, "7", "7"),
         ({"$ref": "#/$defs/Loop"}, "7", 7),
         ({"enum": ["1", "2"]}, "1", "1"),

@@ -1,6 +1,7 @@
 """Arguments that stand bare between tags, so that only the schema tells the string "7" from the number."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,17 +75,23 @@ def allowed_types(schema: Any, root: dict[str, Any], depth: int = 0) -> set[str]
     if not isinstance(schema, dict) or depth > _MAX_SCHEMA_DEPTH:
         return set()
     types = _named_types(schema.get("type") or [])
-    values = [schema["const"]] if "const" in schema else schema.get("enum") or []
+    values = [schema["const"]] if "const" in schema else _listed(schema, "enum")
     types |= {type(value).__name__.lower() for value in values}
     if schema.get("nullable") and types:
         types.add("null")
 
-    options = [option for key in ("anyOf", "oneOf", "allOf") for option in schema.get(key) or []]
+    options = [option for key in ("anyOf", "oneOf", "allOf") for option in _listed(schema, key)]
     if "$ref" in schema:
         options.append(_referred(schema["$ref"], root))
     for option in options:
         types |= allowed_types(option, root, depth + 1)
     return types
+
+
+def _listed(schema: dict[str, Any], key: str) -> Sequence[Any]:
+    """A malformed schema says nothing about the type. It may be an agent's, and must not end the run."""
+    value = schema.get(key)
+    return value if isinstance(value, list | tuple) else ()
 
 
 def _named_types(written: str | list[Any]) -> set[str]:
