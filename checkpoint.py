@@ -7,6 +7,8 @@ import argparse
 import hashlib
 import json
 import shutil
+import tempfile
+from bisect import bisect_left
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -19,6 +21,7 @@ from verbatim.console import say
 from verbatim.model_files import load_tokenizer, quiet_libraries
 from verbatim.model_revision import ModelSource, check_same_weights
 from verbatim.run import shared_flags
+from verbatim.run.changes import earlier_template, flags_at
 from verbatim.run.folder import (
     TEMPLATE_FILE,
     commit_to_resume,
@@ -84,8 +87,8 @@ class Checkpoints:
         return 0
 
     def is_best(self, step: int) -> bool:
-        """For --keep-best: whether the step's logged evaluation beats that of every checkpoint."""
-        return self._keeps_best and self.ranks.on_main(lambda: self._best_of([*self.steps(), step]) == step)
+        """For --keep-best: whether the step's logged evaluation beats that of every checkpoint that is comparable."""
+        return self._keeps_best and self.ranks.on_main(lambda: step in self._best_of([*self.steps(), step]))
 
     def damage(self, step: int) -> str | None:
         """What is wrong with a checkpoint, or None if it is sound."""
@@ -159,24 +162,31 @@ class Checkpoints:
         say(f"finished: the model is in {run / 'model'}")
         say(f"to serve it: {serve_command(template, run / 'model')}")
         best = self.ranks.on_main(lambda: self._best_of(self.steps()))
-        if best is not None:
-            say(f"the best evaluation is that of {self._shown(best)}, which checkpoint.py can export")
+        if best:
+            say(f"the best evaluation is that of {self._shown(best[-1])}, which checkpoint.py can export")
+        for earlier in best[:-1]:
+            say(f"{self._shown(earlier)} is kept too: it was the best before a change to what is evaluated")
         return 0
 
-    def _best_of(self, steps: list[int]) -> int | None:
-        """The earliest of those with the best evaluation. It is None without --keep-best."""
+    def _best_of(self, steps: list[int]) -> list[int]:
+        """For --keep-best: the best step of each stretch of the run whose evaluations can be compared, in order.
+
+        Of steps that score the same, it is the earliest.
+        """
         if not self._keeps_best:
-            return None
+            return []
         run = self.folder.parent
-        is_distilling = read_config(run)["flags"].get("advantage") == "none"  # Its rewards are not trained.
-        metric, sign = ("eval/teacher_kl", -1) if is_distilling else ("eval/reward", 1)
-        scores = {}
+        config = read_config(run)
+        stretches: dict[int, dict[int, float]] = {}  # Each has its scores by step.
         for row in read_metrics(run):
-            if row["step"] in steps and row.get(metric) is not None:
-                scores[row["step"]] = sign * row[metric]
-            elif row["step"] in steps and row.get("eval/loss") is not None:
-                scores[row["step"]] = -row["eval/loss"]
-        return max(scores, key=scores.__getitem__, default=None)
+            step = row["step"]
+            if step not in steps:
+                continue
+            score = _score(row, flags_at(config, step))
+            if score is not None:
+                stretch = bisect_left(config.get("evaluation_breaks", []), step)
+                stretches.setdefault(stretch, {})[step] = score
+        return [max(scores, key=scores.__getitem__) for scores in stretches.values()]
 
     def _shown(self, step: int) -> Path:
         """A checkpoint's path for a message, with the run's folder as the user typed it."""
@@ -199,7 +209,7 @@ class Checkpoints:
             return
         best = self._best_of(self.steps())
         for old in self.steps()[: -self.keep]:
-            if old == best:
+            if old in best:
                 continue
             shutil.rmtree(self.path(old).rename(aside))  # renamed first, so that a kill leaves no half of one
 
@@ -214,6 +224,15 @@ class Checkpoints:
         for part in self.ranks.gather(own):
             hashes.update(part)
         return hashes
+
+
+def _score(row: dict[str, Any], flags: dict[str, Any]) -> float | None:
+    """How good a step's evaluation was, where higher is better. It is None if the step had none."""
+    is_distilling = flags.get("advantage") == "none"  # Its rewards are not trained.
+    if row.get("eval/reward") is not None and not is_distilling:
+        return row["eval/reward"]
+    cost = row.get("eval/teacher_kl" if is_distilling else "eval/loss")
+    return None if cost is None else -cost
 
 
 def _state(models: Mapping[str, "ShardedModel"]) -> dict[str, Any]:
@@ -265,6 +284,21 @@ def _base_model(run: Path, name: str, ranks: "Ranks") -> Path:
     return model.folder
 
 
+def _template_at(run: Path, step: int, flags: argparse.Namespace, model_folder: Path) -> ChatTemplate:
+    """The template that a step was trained with, which --allow-changes may have replaced since."""
+    # The run's folder holds one template, and a model that has a second one for tools needs both.
+    has_named_templates = isinstance(load_tokenizer(model_folder).chat_template, dict)
+    if has_named_templates and not flags.chat_template:
+        return ChatTemplate.from_flags(flags, model_folder)
+    earlier = earlier_template(read_config(run), step)
+    with tempfile.TemporaryDirectory() as scratch:
+        file = run / TEMPLATE_FILE
+        if earlier is not None:
+            file = Path(scratch, TEMPLATE_FILE)
+            file.write_text(earlier, encoding="utf-8")
+        return ChatTemplate.from_flags(argparse.Namespace(**vars(flags) | {"chat_template": str(file)}), model_folder)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = shared_flags.make_parser(__doc__)
     parser.add_argument("checkpoint", type=Path, help="A folder such as RUN/checkpoints/step-000010.")
@@ -283,23 +317,20 @@ def main(argv: list[str] | None = None) -> None:
     if source.parent.name != "checkpoints":
         raise UserError(f"{args.checkpoint} is not a checkpoint. Name one such as RUN/checkpoints/step-000010.")
     run = source.parent.parent
-    flags = argparse.Namespace(**read_config(run)["flags"])
-    flags.model = args.model or flags.model
+    run_config = read_config(run)
 
     ranks = Ranks()
     checkpoints = Checkpoints(run, ranks)
     step = _sound_step(checkpoints, args.checkpoint)
+    flags = argparse.Namespace(**flags_at(run_config, step))
+    flags.model = args.model or flags.model
     folder = args.folder.resolve()
     _check_unused(folder)
     if flags.lora_rank:
         _check_unused(adapter_folder(folder))
 
     model_folder = _base_model(run, flags.model, ranks)
-    # The run's folder holds one template, and a model that has a second one for tools needs both.
-    has_named_templates = isinstance(load_tokenizer(model_folder).chat_template, dict)
-    if flags.chat_template or not has_named_templates:
-        flags.chat_template = str(run / TEMPLATE_FILE)
-    template = ChatTemplate.from_flags(flags, model_folder)
+    template = _template_at(run, step, flags, model_folder)
     config = ModelConfig(model_folder, torch.float32)
     policy = Policy(config, ranks, lora_rank=flags.lora_rank, lora_alpha=flags.lora_alpha)
     checkpoints.load(step, {"policy": policy})

@@ -12,8 +12,9 @@ import time
 import pytest
 import runs
 import yaml
-from tiny import ROOT
+from tiny import CHATML, ROOT
 
+import checkpoint
 import rollout
 import train_grpo
 from episode import Episode, Turn
@@ -131,6 +132,69 @@ def test_which_checkpoints_are_kept(flags, kept, tiny_model, tmp_path, monkeypat
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [f"step-{step:06d}" for step in kept]
     with pytest.raises(UserError, match="is a checkpoint. Make a model of it with `python checkpoint.py .*step-000004"):
         runs.train(tmp_path / "checkpoints" / "step-000004", tmp_path / "next")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "kept", "best"),
+    [("--lr 1e-4", [1, 5], 1), ("--max-turn-tokens 2", [1, 4, 5], 4), ("--eval-tasks 2", [1, 4, 5], 4)],
+)
+def test_only_evaluations_of_the_same_thing_compete(change, kept, best, tiny_model, tmp_path, monkeypatch, capsys):
+    scores = iter([0.0, 0.9, 0.8, 0.2, 0.3, 0.1])
+    monkeypatch.setattr(rollout.Collector, "evaluate", lambda self: ([], {"eval/reward": next(scores)}))
+    flags = "--eval-every 1 --max-turns 1 --keep-best --keep-checkpoints 1".split()
+    runs.train(tiny_model(), tmp_path, *flags, "--steps", 2)
+    runs.train(tiny_model(), tmp_path, *flags, "--steps", 4, *change.split(), "--allow-changes")
+    capsys.readouterr()
+    runs.train(tiny_model(), tmp_path, *flags, "--steps", 5, *change.split())
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [f"step-{step:06d}" for step in kept]
+    assert f"the best evaluation is that of {tmp_path}/checkpoints/step-{best:06d}" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_checkpoint_is_exported_with_the_template_that_it_was_trained_with(tiny_model, tmp_path):
+    from transformers import AutoTokenizer
+
+    file = tmp_path / "template.jinja"
+    for step, word in enumerate(["one", "two", "three"], 1):
+        file.write_text(f"{word} {{{{ mood }}}} {CHATML}")
+        template = ["--chat-template", file, "--chat-template-kwargs", json.dumps({"mood": step})]
+        flags = ["--steps", step, "--max-turns", 1, "--keep-checkpoints", -1, "--allow-changes"]
+        runs.train(tiny_model(), tmp_path / "run", *template, *flags)
+    for step, word in enumerate(["one", "two", "three"], 1):
+        runs.call(checkpoint.main, [tmp_path / "run" / "checkpoints" / f"step-{step:06d}", tmp_path / word])
+        tokenizer = AutoTokenizer.from_pretrained(tmp_path / word)
+        prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+        assert prompt.startswith(f"{word} {step}<|im_start|>user")
+
+
+@pytest.mark.slow
+def test_what_a_resume_says_of_other_data_is_true(tiny_model, tmp_path, capsys):
+    a, b = [runs.write_jsonl(tmp_path / f"{name}.jsonl", [{"text": f"{name}{n}"} for n in range(9)]) for name in "ab"]
+
+    def resumed(step, *flags):
+        runs.train(tiny_model(), tmp_path / "run", "--steps", step, "--max-turns", 1, "--allow-changes", *flags)
+        return capsys.readouterr().out
+
+    resumed(1, "--data", a, b)
+    output = resumed(2, "--data", b, "--eval-every", 1)
+    assert "has changed" not in output and "now held out may have been trained on" in output
+    runs.write_jsonl(b, [{"text": f"b{n}"} for n in range(10)])
+    output = resumed(3, "--data", b, a, "--eval-every", 1)
+    assert "b.jsonl has changed" in output and "trained on" not in output
+
+
+def test_a_file_of_flags_may_be_under_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "flags").write_text("--steps 7")
+    assert parse("@~/flags").steps == 7
+
+
+def test_help_names_what_a_script_needs_and_shows_only_real_defaults(capsys):
+    with pytest.raises(SystemExit):
+        checkpoint.main(["--help"])
+    shown = capsys.readouterr().out
+    assert shown.splitlines()[0].endswith(" checkpoint folder [flags]") and "None" not in shown
 
 
 def test_logged_episodes_are_the_worst_the_best_a_failure_and_a_spread_over_tasks():

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from envs.mixing import as_list
 from verbatim.run.shared_flags import is_finite
 
 Flags = dict[str, Any]
@@ -16,6 +17,14 @@ MAY_CHANGE = {
     *("micro_batch_tokens", "activation_checkpointing", "hybrid_shard", "offload"),
     *("agent_host", "env_timeout", "env_processes", "reward_model_url", "reward_model_timeout"),
 }
+# Evaluations from before and after a change to one of these cannot be compared.
+_DECIDE_EVALUATION = {
+    *("env", "env_kwargs", "reward_weights", "reward_model", "reward_model_weight", "teacher", "train_on"),
+    *("eval_data", "eval_tasks", "eval_temperature", "eval_top_p"),
+    *("max_turns", "max_turn_tokens", "max_context_tokens", "temperature", "stop", "retokenize", "single_message"),
+    *("chat_template", "chat_template_kwargs", "tool_format", "processor_kwargs", "raw_prompts"),
+}
+TEMPLATE_TEXT = "chat_template_text"  # The record lists a change to the template's text as if it were a flag.
 
 
 def changed_flags(old: Flags, new: Flags) -> list[str]:
@@ -39,6 +48,27 @@ def why_fixed(name: str, old: Flags, new: Flags) -> str | None:
     return None
 
 
+def evaluation_differs(old: Flags, new: Flags) -> bool:
+    """Whether an evaluation measures something else under the new flags. A lower rate, for one, leaves it as it is."""
+    names = set(_DECIDE_EVALUATION)
+    if not new["eval_data"]:
+        names |= {"data", "min_reward"}  # They decide which rows can be held out.
+    if "none" in (old.get("advantage"), new.get("advantage")):
+        names.add("advantage")  # Distillation is judged by its KL, and all else by the reward.
+    return any(differ(old.get(name), new[name]) for name in names if name in new)
+
+
+def holds_out_trained_rows(old: Flags, new: Flags) -> bool:
+    """Whether the new flags hold rows out of a source that the old ones trained on whole."""
+    if _holds_out(old) or not _holds_out(new):
+        return False
+    return any(not differ(before, now) for before in as_list(old["data"]) for now in as_list(new["data"]))
+
+
+def _holds_out(flags: Flags) -> bool:
+    return bool(flags["data"] and flags["eval_every"] and not flags["eval_data"])
+
+
 def describe(name: str, old: Flags, new: Flags) -> str:
     return f"--{name.replace('_', '-')} was {old.get(name)}, now {new[name]}"
 
@@ -50,6 +80,14 @@ def flags_at(config: dict[str, Any], step: int) -> Flags:
         if change["step"] >= step and change["flag"] in flags:
             flags[change["flag"]] = change["old"]
     return flags
+
+
+def earlier_template(config: dict[str, Any], step: int) -> str | None:
+    """The text of the template that a step was taken with, or None if the run still has that one."""
+    for change in config.get("changes", []):
+        if change["flag"] == TEMPLATE_TEXT and change["step"] >= step:
+            return change["old"]
+    return None
 
 
 def differ(old: Any, new: Any) -> bool:

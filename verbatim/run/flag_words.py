@@ -23,7 +23,7 @@ def with_files_read(words: list[str], actions: Actions, reading: tuple[Path, ...
         if not word.startswith("@") or _is_value(word, result, actions):
             result.append(word)
             continue
-        file = Path(word[1:])
+        file = Path(os.path.expanduser(word[1:]))  # A shell leaves a ~ that follows an @ as it is.
         if file.resolve() in reading:
             raise ValueError(f"{word} includes itself")
         result += with_files_read(_words_in(file), actions, (*reading, file.resolve()))
@@ -38,7 +38,7 @@ def _is_value(word: str, earlier: list[str], actions: Actions) -> bool:
         return False
     if earlier[-1] == last_flag:
         return True
-    return action.dest == "stop" and not os.path.isfile(word[1:])
+    return action.dest == "stop" and not os.path.isfile(os.path.expanduser(word[1:]))
 
 
 def _words_in(file: Path) -> list[str]:

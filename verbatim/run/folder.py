@@ -132,9 +132,23 @@ def data_record(args: argparse.Namespace) -> DataRecord:
     saved = saved_data(out)
     if not out or saved is None:
         return DataRecord(saved)
-    known = as_list(read_config(Path(out))["flags"].get("data"))
+    flags = read_config(Path(out))["flags"]
+    known = as_list(flags.get("data"))
     added = [source for source in as_list(args.data) if all(changes.differ(old, source) for old in known)]
+
+    # The record lists each flag's sources by their place. Another file in that place is not one that has changed.
+    for flag, entries in saved.get("contents", {}).items():
+        name = flag.removeprefix("--").replace("-", "_")
+        del entries[_count_alike(as_list(flags.get(name)), as_list(getattr(args, name))) :]
     return DataRecord(saved, added)
+
+
+def _count_alike(old: list[str], new: list[str]) -> int:
+    """How many sources are the same at the start of both lists."""
+    count = 0
+    while count < min(len(old), len(new)) and not changes.differ(old[count], new[count]):
+        count += 1
+    return count
 
 
 class RunFolder:
@@ -155,6 +169,8 @@ class RunFolder:
         """`models` are those whose revisions to record and check, by the flag that names each. `data` is only saved."""
         self._data = data
         self._changes: list[dict[str, Any]] = []  # Those that --allow-changes has let through. Only rank 0 knows them.
+        self._evaluation_differs = False  # These two compare this start with the run that it resumes.
+        self._holds_out_trained_rows = False
         self._revisions = {flag: model.revision(ranks) for flag, model in (models or {}).items()}
         flags = vars(args)
         defaults = getattr(args, "defaults", {})
@@ -174,10 +190,21 @@ class RunFolder:
         earlier = [change | {"step": min(change["step"], done)} for change in self.config.get("changes", [])]
         made = [{"step": done, **change} for change in self._changes]
         for change in made:
-            name = change["flag"].replace("_", "-")
-            say(f"note: after step {done}, --{name} is {change['new']!r:.80}. It was {change['old']!r:.80}.")
-        _write_config(self.path, self.config | {"has_saved": done > 0, "changes": earlier + made})
+            say(f"note: after step {done}, {_in_words(change)}.")
+        if self._holds_out_trained_rows:
+            say("warning: the rows that are now held out may have been trained on. Pass --eval-data for unseen ones.")
+        recorded = {"has_saved": done > 0, "changes": earlier + made, "evaluation_breaks": self._breaks(done)}
+        _write_config(self.path, self.config | recorded)
         write_atomically(self.path / TEMPLATE_FILE, self._template_source)
+
+    def _breaks(self, done: int) -> list[int]:
+        """The steps whose evaluation was the last of its kind, since the next one measured something else."""
+        evaluated = [row["step"] for row in read_metrics(self.path) if "eval/reward" in row or "eval/loss" in row]
+        last = max((step for step in evaluated if step <= done), default=0)
+        breaks = {min(step, last) for step in self.config.get("evaluation_breaks", [])}
+        if self._evaluation_differs:
+            breaks.add(last)
+        return sorted(breaks)
 
     def _claim(
         self, flags: dict[str, Any], defaults: dict[str, Any], script: str, template_source: str
@@ -205,11 +232,16 @@ class RunFolder:
             as_saved = json.loads(json.dumps(config))  # so that a tuple, for one, compares as the list it becomes
             self._changes = _changes_to_run(path, saved, as_saved, template_source)
             if _has_trained(path):
+                new_flags = as_saved["flags"]
                 replaced = {change["flag"] for change in self._changes}
                 kept = {flag: one for flag, one in saved.get("revisions", {}).items() if flag not in replaced}
                 self._check_same_models(saved | {"flags": flags, "revisions": kept})
                 config["revisions"] |= kept
                 config["changes"] = saved.get("changes", [])
+                config["evaluation_breaks"] = saved.get("evaluation_breaks", [])
+                has_new_template = changes.TEMPLATE_TEXT in replaced
+                self._evaluation_differs = has_new_template or changes.evaluation_differs(saved["flags"], new_flags)
+                self._holds_out_trained_rows = changes.holds_out_trained_rows(saved["flags"], new_flags)
             config["started"] = saved["started"]
             config["id"] = saved["id"]
         else:
@@ -235,6 +267,13 @@ class RunFolder:
             ) from None
         except OSError as error:
             raise UserError(f"--out {path} cannot be used: {error.strerror}.") from None
+
+
+def _in_words(change: dict[str, Any]) -> str:
+    if change["flag"] == changes.TEMPLATE_TEXT:
+        return "the chat template has another text"
+    name = change["flag"].replace("_", "-")
+    return f"--{name} is {change['new']!r:.80}. It was {change['old']!r:.80}"
 
 
 def _what_needs_weights(flag: str, flags: dict[str, Any]) -> str | None:
@@ -292,8 +331,11 @@ def _changes_to_run(
     template = path / TEMPLATE_FILE
     if template.exists() and template.read_text().splitlines() != template_source.splitlines():
         if not new.get("allow_changes"):
-            raise UserError(f"the text of --chat-template has changed since the run began. Its own is {template}.")
-        made.append({"flag": "chat_template_text", "old": template.read_text(), "new": template_source})
+            raise UserError(
+                f"the text of --chat-template has changed since the run began. Its own is {template}. "
+                "Restore it, or pass --allow-changes."
+            )
+        made.append({"flag": changes.TEMPLATE_TEXT, "old": template.read_text(), "new": template_source})
     return made
 
 

@@ -55,6 +55,11 @@ class Parser(argparse.ArgumentParser):
     def _notes(self) -> set[str]:
         return set()
 
+    def format_help(self) -> str:
+        needed = [str(action.metavar or action.dest) for action in self._actions if not action.option_strings]
+        self.usage = " ".join(["%(prog)s", *needed, "[flags]"])
+        return super().format_help()
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see --help)\n")
 
@@ -77,6 +82,11 @@ class Formatter(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsH
     def _get_default_metavar_for_optional(self, action: argparse.Action) -> str:
         type_name = getattr(action.type, "__name__", "")
         return {"int": "N", "float": "X"}.get(type_name, "TEXT")
+
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        if action.default is None:
+            return action.help  # It says in words what happens without the flag.
+        return super()._get_help_string(action)
 
 
 def is_finite(value: Any) -> bool:
@@ -178,7 +188,7 @@ def add_template_flags(parser: Parser) -> None:
         help="A Jinja file, or one of chatml, qwen3_with_thinking and qwen3_without_thinking. "
              "If not given, the model's own template is used.")
     add("--chat-template-kwargs", type=json_object, default={}, metavar="JSON",
-        help="Variables for the template.")
+        help="""Variables for the template, such as '{"enable_thinking": false}'.""")
     add("--tool-format", choices=["auto", *TOOL_FORMATS], default="auto",
         help="How the model writes a tool call. auto finds that out from the template.")
     add("--processor-kwargs", type=json_object, default={}, metavar="JSON",
@@ -201,7 +211,7 @@ def add_rollout_flags(parser: Parser) -> None:
              f"Or one of {', '.join(BUILT_IN)}. "
              "If not given, each row names its own env.")
     add("--env-kwargs", type=json_object, default={}, metavar="JSON",
-        help="Arguments for the env.")
+        help="Keyword arguments for the env's constructor, or for the reward functions.")
     add("--reward-weights", type=bounded(float, -1e9, 1e9), nargs="+", metavar="X",
         help="If --env names a list of reward functions, a weight for each. If not given, all are 1.")
     add("--data", action=Sources,
@@ -230,7 +240,7 @@ def add_rollout_flags(parser: Parser) -> None:
     add("--retokenize", action="store_true",
         help="Render the whole history again for each turn, instead of appending to the last prompt.")
     add("--single-message", action="store_true",
-        help="Append observations inside one assistant message.")
+        help="Keep the whole episode in one assistant message: an observation's text directly follows the reply.")
     add("--max-turns", type=COUNT, default=4,
         help="The most replies in an episode, or the most calls that an agent may make.")
     add("--max-turn-tokens", type=COUNT, default=256,
@@ -244,11 +254,12 @@ def add_rollout_flags(parser: Parser) -> None:
     add("--max-running-episodes", type=COUNT, default=MAX_RUNNING_EPISODES,
         help="The most episodes in flight on each engine. The others wait, which is no part of any timeout.")
     add("--batched", action="store_true",
-        help="Wait for all episodes at each turn, which makes a run reproducible.")
+        help="Wait for all episodes at each turn. This is slower, but the batches no longer depend on timing, so a "
+             "run on a CPU is reproducible.")
 
     add = parser.add_argument_group("engine").add_argument
     add("--engine", choices=["auto", "vllm", "transformers"], default="auto",
-        help="What samples. auto is vllm if that is installed.")
+        help="The library that samples the replies. auto is vllm if that is installed.")
     add("--tensor-parallel", type=COUNT, default=1,
         help="The number of ranks that share one engine.")
     add("--gpu-memory-fraction", type=PROBABILITY, default=0.5,
@@ -266,7 +277,7 @@ def add_rollout_flags(parser: Parser) -> None:
     add("--eval-temperature", type=NOT_NEGATIVE,
         help="The temperature for evaluation, where 0 is greedy. If not given, it is --temperature.")
     add("--eval-pass-reward", type=float, default=1.0,
-        help="An episode passes if it earns at least this reward.")
+        help="For pass@k, an episode passes if it earns at least this reward.")
     add("--eval-top-p", type=PROBABILITY, default=1.0,
         help="Top-p for evaluation. Training always samples from the whole distribution.")
 
@@ -278,9 +289,9 @@ def add_optimizer_flags(parser: Parser, lr: float) -> None:
     add("--lr", type=NOT_NEGATIVE, default=lr,
         help="The learning rate. LoRA needs about ten times the usual one.")
     add("--lr-warmup-steps", type=COUNT_OR_ZERO, default=0,
-        help="The rate rises linearly over this many steps.")
+        help="The learning rate rises linearly over this many steps.")
     add("--lr-schedule", choices=["constant", "linear", "cosine"], default="constant",
-        help="How the rate falls after the warm-up.")
+        help="How the learning rate falls after the warm-up.")
     add("--weight-decay", type=NOT_NEGATIVE, default=0.0,
         help="AdamW's weight decay.")
     add("--max-grad-norm", type=NOT_NEGATIVE, default=1.0,
@@ -307,7 +318,7 @@ def add_run_flags(parser: Parser) -> Callable[..., Any]:
     add("--seed", type=COUNT_OR_ZERO, default=0,
         help="The seed for the order of the data, and for sampling.")
     add("--save-every", type=COUNT_OR_ZERO, default=20,
-        help="Save after this many steps. A run also saves when it ends or is stopped.")
+        help="The number of steps between checkpoints. A run also saves when it ends or is stopped, even with 0.")
     add("--keep-checkpoints", type=_count_or_all_checkpoints, default=2,
         help="How many of the newest checkpoints to keep. -1 keeps all.")
     add("--keep-best", action="store_true",
@@ -316,7 +327,7 @@ def add_run_flags(parser: Parser) -> Callable[..., Any]:
         help="Resume although flags that decide what is learned have changed, such as --lr or --data. "
              "The weights, the optimizer and the step are kept, and config.json records each change.")
     add("--eval-every", type=COUNT_OR_ZERO, default=20,
-        help="Evaluate after this many steps, and also at the start and the end. 0 never evaluates.")
+        help="The number of steps between evaluations. A run also evaluates at its start and end. 0 never evaluates.")
     add("--wandb-project",
         help="Also log to this project of Weights & Biases.")
     return add
