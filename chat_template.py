@@ -3,9 +3,9 @@
 As a script, it shows what a template does to an episode, without loading weights:
 
     python chat_template.py HuggingFaceTB/SmolLM2-135M-Instruct --chat-template qwen3_without_thinking
-
-The templates that comments name, such as gptoss, are files in the chat_templates folder of the trl package.
 """
+
+# The templates that comments name, such as gptoss, are files in the chat_templates folder of the trl package.
 
 import argparse
 import copy
@@ -262,7 +262,8 @@ class ChatTemplate(Renderer):
         if tools and stop_text and calls and calls[-1].error:
             closed_content, closed_calls = self.call_parser()(text + stop_text, tools)
             if not closed_calls[-1].error:
-                content, calls = closed_content.removesuffix(stop_text), closed_calls
+                content = closed_content.removesuffix(stop_text)
+                calls = closed_calls
         return self.probe.reasoning.without_channels(content), calls
 
     def _can_render(self, calls: list[ToolCall]) -> bool:

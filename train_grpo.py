@@ -13,7 +13,8 @@ A step plays a group of episodes for each of its tasks. By default it then maxim
     w   the trainer's probability under those weights over the engine's, capped, which corrects for their rounding
     KL  an estimate of the divergence from the starting model
 
-The same command resumes a run. An error, Ctrl-C, SIGTERM and SIGUSR1 all save the last finished step first.
+The same command with the same --out resumes a run.
+An error, Ctrl-C, SIGTERM and SIGUSR1 all save the last finished step first.
 """
 
 import argparse

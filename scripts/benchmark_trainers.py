@@ -1,6 +1,6 @@
 """For benchmark.py: our trainer or TRL's, in a process of its own that takes one step each time it is told to.
 
-The process first gets its settings, and answers with the measurements of each step.
+It answers with the measurements of that step.
 """
 
 import json
@@ -153,34 +153,69 @@ def _our_flags(args: Any, workload: Workload, data: str, out: str) -> list[str]:
     return flags
 
 
+def _rows_in_our_order(data: str, workload: Workload, step_count: int) -> list[Row]:
+    from envs.tasks import batch_positions
+
+    rows = Rows(data)
+    ordered = []
+    for step in range(1, step_count + 1):
+        ordered += [rows[position] for position in batch_positions(len(rows), 0, step, workload.prompts)]
+    return ordered
+
+
+def _rows_per_micro_batch(model: str, workload: Workload, rows: list[Row]) -> int:
+    """The most that fit our token budget. TRL needs a number that divides the step's episodes."""
+    from transformers import AutoTokenizer
+
+    from verbatim.training.sharding import ModelConfig
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    longest_prompt = max(len(tokenizer.apply_chat_template(row["prompt"])["input_ids"]) for row in rows)
+    most = ModelConfig.micro_batch_tokens // (longest_prompt + workload.turn_tokens)
+    episodes = workload.prompts * workload.samples
+    return max(count for count in range(1, most + 1) if episodes % count == 0)
+
+
+def _trl_options(dtype: str, workload: Workload, micro_batch: int, out: str, on_gpu: bool) -> dict[str, Any]:
+    least_length = "min_tokens" if on_gpu else "min_new_tokens"  # vLLM's name for it, or transformers'.
+    options = {
+        "output_dir": out,
+        "report_to": [],
+        "save_strategy": "no",
+        "logging_strategy": "no",
+        "disable_tqdm": True,
+        "bf16": dtype == "bfloat16",
+        "model_init_kwargs": {"dtype": "float32"},
+        "use_cpu": not on_gpu,
+        "optim": "adamw_torch_fused",
+        "gradient_checkpointing": False,
+        "beta": 0.0,
+        "shuffle_dataset": False,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": workload.prompts * workload.samples // micro_batch,
+        "num_generations": workload.samples,
+        "max_completion_length": workload.turn_tokens,
+        "generation_kwargs": {least_length: workload.turn_tokens},
+    }
+    if on_gpu:
+        options |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_gpu_memory_utilization": 0.3}
+    return options
+
+
 def trl(meter: Meter, args: Any, workload: Workload, data: str, out: str) -> None:
     """Our precision, optimizer, allocator settings and token budget, and nothing computed twice to save memory."""
     import datasets
     import torch
-    from transformers import AutoTokenizer, TrainerCallback
+    from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from envs.tasks import batch_positions
     from verbatim.hardware import keep_freed_memory
-    from verbatim.training.sharding import ModelConfig
 
     keep_freed_memory()
-    rows, tokenizer, on_gpu = Rows(data), AutoTokenizer.from_pretrained(args.model), torch.cuda.is_available()
-    steps = range(1, args.repeats + 3)
-    ordered = [rows[i] for step in steps for i in batch_positions(len(rows), 0, step, workload.prompts)]  # as we do
-    width = workload.turn_tokens + max(len(tokenizer.apply_chat_template(r["prompt"])["input_ids"]) for r in ordered)
-    episodes = workload.prompts * workload.samples
-    micro_batch = max(
-        n for n in range(1, episodes + 1) if not episodes % n and n * width <= ModelConfig.micro_batch_tokens
-    )
-    options = dict(output_dir=out, report_to=[], save_strategy="no", logging_strategy="no", disable_tqdm=True)
-    options |= dict(bf16=args.dtype == "bfloat16", model_init_kwargs={"dtype": "float32"}, use_cpu=not on_gpu)
-    options |= dict(optim="adamw_torch_fused", gradient_checkpointing=False, beta=0.0, shuffle_dataset=False)
-    options |= dict(per_device_train_batch_size=micro_batch, gradient_accumulation_steps=episodes // micro_batch)
-    options |= dict(num_generations=workload.samples, max_completion_length=workload.turn_tokens)
-    options |= dict(generation_kwargs={"min_tokens" if on_gpu else "min_new_tokens": workload.turn_tokens})
-    if on_gpu:
-        options |= dict(use_vllm=True, vllm_mode="colocate", vllm_gpu_memory_utilization=0.3)
+    on_gpu = torch.cuda.is_available()
+    rows = _rows_in_our_order(data, workload, step_count=args.repeats + 2)
+    micro_batch = _rows_per_micro_batch(args.model, workload, rows)
+    options = _trl_options(args.dtype, workload, micro_batch, out, on_gpu)
 
     def rewards(completions: list[Any], completion_ids: list[list[int]], **columns: Any) -> list[float]:
         meter.measured["tokens/sampled"] += sum(map(len, completion_ids))
@@ -197,11 +232,12 @@ def trl(meter: Meter, args: Any, workload: Workload, data: str, out: str) -> Non
             meter.end_step({"time/step": seconds, "time/update": seconds - meter.measured["time/rollout"]})
 
     meter.time(GRPOTrainer, "_generate_and_score_completions", "rollout", ends_phase=True)
-    config, dataset = GRPOConfig(**options | args.trl_config), datasets.Dataset.from_list(ordered)
+    config = GRPOConfig(**options | args.trl_config)
+    dataset = datasets.Dataset.from_list(rows)
     GRPOTrainer(args.model, rewards, config, dataset, callbacks=[Stepper()]).train()
 
 
 def serve(trainer: Callable[..., None], driver: Connection, *settings: Any) -> None:
-    sys.stdout = sys.stderr  # the table alone goes to stdout
+    sys.stdout = sys.stderr  # Only the table goes to stdout.
     driver.recv()
     trainer(Meter(driver), *settings)

@@ -63,6 +63,7 @@ def sweep_words(values):
 def test_every_kind_of_value_parses_as_wandb_writes_it():
     values = dict(max_turns=3, retokenize=False, batched=True, overlong_filter=False, lr=1e-5, mini_batch_prompts=None)
     values |= dict(data=["a.jsonl", "b.jsonl"], data_weights=[3, 1], env_kwargs={"on": True, "x": None}, group_size=4.0)
+    values |= dict(reward_weights=[1, -1e-5])
     args = parse("--retokenize", "--algo", "dapo", "--mini-batch-prompts", 2, *sweep_words(values))
     assert {name: getattr(args, name) for name in values} == values
     assert parse("--retokenize=False", "--retokenize").retokenize and parse("--stop=[1]").stop == ["[1]"]

@@ -16,9 +16,11 @@ def reply(reasoning: str, content: str) -> Message:
 
 
 def conversations(count: int) -> list[list[Message]]:
-    rng, found = random.Random(0), []
+    rng = random.Random(0)
+    found = []
     for index, task in enumerate(Calculator.tasks("train")[:count]):
-        opening, product = Calculator().reset(task), task["a"] * task["b"]
+        opening = Calculator().reset(task)
+        product = task["a"] * task["b"]
         call = reply("I need the tool.", f"<calc>{task['a']}*{task['b']}</calc>")
         guess = reply("I can guess.", f"The answer is {product + rng.randint(1, 99)}.")
         earlier = call if index % 2 else reply("", call["content"])

@@ -7,6 +7,7 @@ import argparse
 import ast
 import json
 import math
+import re
 import sys
 from collections.abc import Callable
 from functools import cached_property
@@ -111,13 +112,14 @@ class Sources(argparse.Action):
 
 
 def make_parser(description: str | None) -> Parser:
-    return Parser(
+    parser = Parser(
         description=description,
         epilog="@FILE reads flags from a file, as they would be typed here. In it, # starts a comment.",
         formatter_class=Formatter,
         allow_abbrev=False,
-        usage="%(prog)s [flags]",
     )
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # Before Python 3.14, -1e-05 is taken for a flag.
+    return parser
 
 
 def bounded(kind: type, low: float, high: float = math.inf, above: bool = False) -> Callable[[str], Any]:
