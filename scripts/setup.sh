@@ -39,7 +39,8 @@ fail() {
 
 report_progress() {
   while sleep 20 >/dev/null 2>&1 && kill -0 $$ 2>/dev/null; do
-    say "  still working after $SECONDS s: $(grep -v ^WARNING .venv/setup.log | tail -n 1 | sed 's/^ *//' | cut -c 1-80)"
+    last_line=$(grep -v -e ^WARNING -e ━ .venv/setup.log | tail -n 1 | sed 's/^ *//' | cut -c 1-80) || true
+    say "  still working after $SECONDS s: $last_line"
   done
 }
 
