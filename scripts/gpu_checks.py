@@ -229,8 +229,8 @@ def _check_speed(folder: Path, ranks: Ranks) -> None:
         prompt = benchmark_update.ids(prompt_tokens)
         for _ in range(8):
             episodes.append(Episode(group, turns=[benchmark_update.turn(prompt, benchmark_update.ids(reply_tokens))]))
-    size = "Qwen2.5-1.5B's shape" if _ON_GPU else "A tiny model"
-    say(f"  {size}, {groups} x 8 episodes, prompts of {prompt_tokens} and replies of {reply_tokens}:")
+    model = "Qwen2.5-1.5B's shape" if _ON_GPU else "A tiny model"
+    say(f"  {model}, {groups} x 8 episodes, prompts of {prompt_tokens} and replies of {reply_tokens}:")
 
     policy = Policy(ModelConfig(_make_model("Qwen2.5-1.5B", folder, ranks), _DTYPE), ranks)
     size = 8192 if _ON_GPU else 512
