@@ -122,6 +122,8 @@ def chromium(profile):
     options = ["--headless", "--no-sandbox", "--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND"]
     # Back then loads the page again, which is when a browser refills its controls.
     options += ["--disable-features=BackForwardCache"]
+    # The tests are faster than a reader, and Chromium would ignore changes of address beyond 200 in ten seconds.
+    options += ["--disable-ipc-flooding-protection"]
     options += ["--hide-scrollbars", "--remote-debugging-pipe", f"--user-data-dir={profile}"]
     # Chromium reads the protocol from descriptor 3 and writes it to 4. `timeout` ends a browser that hangs.
     command = ["sh", "-c", 'exec timeout 600 "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", BROWSER, *options]
@@ -442,6 +444,13 @@ def test_two_evaluations_are_compared_task_by_task(page):
 
     page.choose(before="0/eval-000010", after="1/eval-000010")
     assert table() == ['1 0 -1 {"q": "up"}', '0.25 1 +0.75 {"q": "down"}']
+
+
+def test_a_score_leads_to_its_episodes_even_if_the_browser_ignores_the_change_of_address(page):
+    page.choose(before="0/eval-000000", after="0/eval-000010")
+    page.js("history.pushState = () => {}; document.querySelectorAll('#tasks button')[1].click()")
+    page.js("delete history.pushState")
+    assert page.column(2) == ["0", "0.5"] and page.texts("#task dd") == ["down"]
 
 
 def test_an_agents_contexts_are_divided(page):

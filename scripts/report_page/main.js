@@ -10,8 +10,11 @@ function rememberChoices() {
   history.replaceState(null, "", `#${choices}`);
 }
 
-function showChoices() {
-  const choices = new URLSearchParams(location.hash.slice(1));
+function showAddress() {
+  showChoices(new URLSearchParams(location.hash.slice(1)));
+}
+
+function showChoices(choices) {
   pick(metricMenu, choices.get("metric"));
   showChosenMetric();
 
@@ -30,8 +33,9 @@ function showChoices() {
 // This is a new entry in the history, so that Back returns to the table of tasks.
 function goToGroup(run, step, group) {
   const kept = { metric: metricMenu.value, before: byId("before").value, after: byId("after").value };
-  history.pushState(null, "", `#${new URLSearchParams({ run, step, group, ...kept })}`);
-  showChoices();
+  const choices = new URLSearchParams({ run, step, group, ...kept });
+  history.pushState(null, "", `#${choices}`);
+  showChoices(choices); // A browser ignores a change of address that follows many others, as when a key is held down.
   byId("episodes").scrollIntoView();
   listed[0].row.focus();
 }
@@ -40,11 +44,11 @@ showRuns();
 showCharts();
 setOptions(byId("run"), runs.map((run, index) => [index, run.name]));
 offerEvaluations();
-showChoices();
+showAddress();
 
 metricMenu.onchange = showChosenMetric;
 // Each event reaches the document after its control has acted on it.
 document.addEventListener("change", rememberChoices);
 document.addEventListener("input", (event) => event.target.matches("input") && rememberChoices());
 byId("list").addEventListener("click", rememberChoices);
-addEventListener("popstate", showChoices);
+addEventListener("popstate", showAddress);
