@@ -126,8 +126,9 @@ class ChatTemplate(Renderer):
         reasoning, after_reasoning = self._split_reasoning(whole, tools)
         stop_text = self._stop_text(turn)
         content, calls = self._split_calls(after_reasoning, tools, stop_text)
-        for index, call in enumerate(calls):
-            call.id = self.probe.call_form.new_id(call.name, number, index)
+        call_ids = self.probe.call_form.new_ids([call.name for call in calls], number, after_reasoning)
+        for call, id in zip(calls, call_ids, strict=True):
+            call.id = id
         reply = Reply(text, content.strip(), reasoning, calls)
 
         # Whatever the template has no field for stays in the content, as it was sampled.

@@ -198,6 +198,16 @@ def test_a_call_whose_arguments_are_in_doubt_is_an_error(text):
     assert call.error and call.arguments == {}
 
 
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "-Infinity", "1e999"])
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "gemma4", "lfm2"])
+def test_a_number_that_json_cannot_hold_is_an_error(name, number):
+    template = load(name)
+    text = template.probe.calls.write(calling(("weather", {"days": 31}))["tool_calls"])
+    assert read(template, text.replace("31", "1e99")).tool_calls[0].arguments == {"days": 1e99}
+    (call,) = read(template, text.replace("31", number)).tool_calls
+    assert "not a finite number" in call.error and call.arguments == {}
+
+
 @pytest.mark.parametrize(
     ("schema", "text", "expected"),
     [
@@ -217,6 +227,7 @@ def test_a_call_whose_arguments_are_in_doubt_is_an_error(text):
         ({"type": "boolean"}, "True", True),
         ({"type": "object"}, "{'a': [1, None]}", {"a": [1, None]}),
         ({"type": "integer"}, "7 or 8", "7 or 8"),
+        ({}, "NaN", "NaN"),
         (True, "7.5", 7.5),
     ],
 )
@@ -337,6 +348,21 @@ def test_the_ids_of_other_peoples_data_take_the_form_that_a_template_needs(name,
     message["tool_calls"][0]["id"] = "call_abc123def456"
     text = load(name).render([*OPENING, message, {"role": "tool", "tool_call_id": "call_abc123def456", "content": "."}])
     assert expected in text and "call_abc" not in text
+
+
+@both_modes
+def test_a_result_names_the_id_that_the_model_gave_its_call(retokenize):
+    template = load("kimi")
+
+    def reply(*numbers):
+        written = "".join(f"<|call|>functions.weather:{number}<|arguments|>{{}}<|call_end|>" for number in numbers)
+        return [*encode(template, f"<|section|>{written}<|section_end|>"), template.end_of_turn["user"]]
+
+    replies = [reply(0, 1), reply(2), sampled_ids(template, {"role": "assistant", "content": "Wet."})]
+    episode = play(Answers(), replies, template, retokenize=retokenize, max_context_tokens=10**5)
+    last = template.codec.decode(episode.turns[-1].prompt_ids)
+    assert all(f"## Return of functions.weather:{number}\nRain {number + 1}." in last for number in range(3))
+    assert not any(turn.rewritten for turn in episode.turns)
 
 
 def test_sft_refuses_parallel_calls_that_the_template_would_drop():

@@ -19,11 +19,20 @@ class CallForm:
     names_in_ids: bool = False  # Kimi K2 writes only a call's id, which must be functions.NAME:NUMBER.
     short_ids: bool = False  # Mistral takes only ids of nine letters and digits.
 
-    def new_id(self, name: str, turn: int, index: int) -> str:
-        """An id for the call at `index` of a sampled reply."""
-        if self.names_in_ids:
-            return f"functions.{name}:{turn + index}"
-        return f"c{turn % 10**4:04d}{index % 10**4:04d}"
+    def new_ids(self, names: list[str], turn: int, text: str) -> list[str]:
+        """An id for each call of a sampled reply. `names` are those of its tools, and `text` holds the calls."""
+        if not self.names_in_ids:
+            return [f"c{turn % 10**4:04d}{index % 10**4:04d}" for index in range(len(names))]
+        ids = []
+        for index, name in enumerate(names):
+            # A result is matched to its call by the id alone, so it must get the one that the model wrote.
+            written = re.search(rf"functions\.{re.escape(name)}:\d+", text)
+            if written:
+                ids.append(written[0])
+                text = text[written.end() :]
+            else:
+                ids.append(f"functions.{name}:{turn + index}")
+        return ids
 
     def applied(self, messages: list[Message]) -> list[Message]:
         """The messages with their calls in this form. A result keeps the id of its call."""

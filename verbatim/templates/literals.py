@@ -5,6 +5,7 @@ Each reader takes a text and a place in it. It returns the value and the place a
 
 import ast
 import json
+import math
 import re
 import warnings
 from dataclasses import dataclass
@@ -34,9 +35,20 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return value
 
 
+def _finite(written: str) -> float:
+    """Python reads NaN, Infinity and 1e999. JSON has no such numbers, so no client or server could be sent them."""
+    number = float(written)
+    if not math.isfinite(number):
+        raise ValueError(f"{written[:20]} is not a finite number")
+    return number
+
+
+# It is not strict, so that a string may hold a raw newline.
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=unique_keys, parse_float=_finite, parse_constant=_finite)
+
+
 def read_json(text: str, place: int) -> tuple[Any, int]:
-    decoder = json.JSONDecoder(strict=False, object_pairs_hook=unique_keys)  # A string may hold a raw newline.
-    return decoder.raw_decode(text, skip_space(text, place))
+    return _DECODER.raw_decode(text, skip_space(text, place))
 
 
 @dataclass(frozen=True)
@@ -71,7 +83,7 @@ class Literals:
             raise ValueError(f"expected a value at {text[place : place + 20]!r}")
         if match[0].lower() in _WORDS:
             return _WORDS[match[0].lower()], match.end()
-        return json.loads(match[0]), match.end()
+        return _DECODER.decode(match[0]), match.end()
 
     def _raw_string(self, text: str, place: int) -> tuple[str, int]:
         quote = re.escape(self.raw_quote)
