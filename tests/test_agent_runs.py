@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -137,3 +138,19 @@ def test_a_stock_agent_plays_a_tool_task(library, python_with_agent_libraries):
     (episode,) = play_agents(make_env, Answering(reply), [{"question": "How many pears?"}], max_context_tokens=10**5)
     assert (episode.error, episode.reward, len(episode.turns)) == (None, 1, 2)
     print(library, episode.metrics, [len(turn.prompt_ids + turn.sampled_ids) for turn in episode.turns])
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not shutil.which("npm"), reason="It needs Node.js.")
+def test_a_stock_agent_in_javascript_plays_a_tool_task(tmp_path):
+    libraries = ["ai@6", "@ai-sdk/openai@3", "zod@4"]
+    subprocess.run(["npm", "install", "--prefix", tmp_path, "--no-audit", "--ignore-scripts", *libraries], check=True)
+    program = shutil.copy(ROOT / "tests" / "stock_agent.mjs", tmp_path)
+
+    def reply(prompt):
+        return "There are 7001." if "7001" in prompt else CALL.replace("<tool_call>", "Wait.\n<tool_call>")
+
+    make_env = partial(envs.load("command"), ["node", program])
+    (episode,) = play_agents(make_env, Answering(reply), [{"question": "How many pears?"}], max_context_tokens=10**5)
+    assert (episode.error, episode.reward, len(episode.turns)) == (None, 1, 2)
+    assert episode.metrics["endpoint_changed_replies"] == 0

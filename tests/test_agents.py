@@ -161,6 +161,25 @@ def test_responses_have_tools_reasoning_and_usage(stream, by_id):
     assert not second.rewritten and episode.reward == len(second.prompt_ids + second.sampled_ids)
 
 
+@pytest.mark.parametrize("kind", [{"type": "item_reference"}, {}])
+def test_a_reference_stands_for_an_item_that_the_episode_was_given(kind):
+    def agent(client):
+        options = dict(model="any", tools=[{"type": "function", **STOCK}])
+        first = client.responses.create(input="Pears?", **options)
+        assert [item.type for item in first.output] == ["reasoning", "message", "function_call"]
+        references = [{**kind, "id": item.id} for item in first.output]
+        result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "7"}
+        client.responses.create(input=[user("Pears?"), *references, result], **options)
+        with pytest.raises(openai.NotFoundError, match="no item with the id 'msg_other'"):
+            client.responses.create(input=[user("Pears?"), {**kind, "id": "msg_other"}], **options)
+        return 1
+
+    episode = run(agent, Answering(lambda prompt: CALL.replace("<tool_call>", "Wait.\n<tool_call>")))
+    first, second = episode.turns
+    whole_first = first.prompt_ids + first.sampled_ids
+    assert second.prompt_ids[: len(whole_first)] == whole_first
+
+
 def test_a_reply_that_comes_back_with_other_spacing_branches_and_its_cost_is_counted():
     compact = CALL.replace('"item": "pears"', '"item":"pears"')
     sent = []

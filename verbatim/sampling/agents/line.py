@@ -51,6 +51,13 @@ class Line:
             self._wake()
             return asked
 
+    def answers(self) -> list[Answer]:
+        """All that the agent has been given so far."""
+        with self._lock:
+            outcomes = [asked.outcome for same in self._asked.values() for asked in same]
+        results = [outcome.result() for outcome in outcomes if outcome.done()]
+        return [result for result in results if isinstance(result, Answer)]
+
     def take(self) -> list[tuple[ModelCall, Asked]]:
         with self._lock:
             taken = self._inbox

@@ -1,7 +1,7 @@
 """OpenAI's Responses: from a request to a `ModelCall`, and from an `Answer` to the response."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from openai.types.responses import Response
@@ -53,6 +53,28 @@ def read_call(body: dict[str, Any]) -> ModelCall:
     if body.get("previous_response_id"):
         call.previous_answer = str(body["previous_response_id"]).removeprefix(_ID_PREFIX)
     return call
+
+
+def with_items_filled_in(body: dict[str, Any], answers: Callable[[], list[Answer]]) -> dict[str, Any]:
+    """A client may send only the id of an item that it was given, as Vercel's AI SDK does."""
+    items = body.get("input")
+    if not isinstance(items, list) or not any(map(_is_reference, items)):
+        return body
+    given = {item["id"]: item for answer in answers() for item in _output(answer)}
+    filled = []
+    for item in items:
+        if not _is_reference(item):
+            filled.append(item)
+        elif str(item.get("id")) in given:
+            filled.append(given[item["id"]])
+        else:
+            raise Refusal(f"this episode has no item with the id {item.get('id')!r:.80}.", param="input", status=404)
+    return {**body, "input": filled}
+
+
+def _is_reference(item: Any) -> bool:
+    """The API lets a reference leave out its type."""
+    return isinstance(item, dict) and (item.get("type") == "item_reference" or set(item) - {"type"} == {"id"})
 
 
 def _as_chat_tool(tool: Item) -> Item:

@@ -104,6 +104,8 @@ async def _answer(api: ModuleType, request: web.Request) -> web.Response:
         raise Refusal(f"the request is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise Refusal("the request must be a JSON object.")
+    if api is responses_api:
+        body = responses_api.with_items_filled_in(body, line.answers)
 
     # OpenAI's clients number their tries. Others may name each request, and send that name again.
     request_name = request.headers.get("Idempotency-Key", "")
