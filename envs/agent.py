@@ -3,7 +3,6 @@
 import os
 import re
 import secrets
-import urllib.request
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,7 +43,9 @@ def _without_keys(text: str) -> str:
 
 def _bypass_proxy(host: str) -> None:
     """Clients obey HTTP_PROXY even for loopback, which would send each prompt and its key to the proxy."""
-    proxies = urllib.request.getproxies_environment()
+    from urllib.request import getproxies_environment  # It is slow to import, and every run imports this file.
+
+    proxies = getproxies_environment()
     if proxies.keys() & {"http", "all"} and proxies.get("no") != "*":
         hosts = ",".join(filter(None, [proxies.get("no"), host]))
         os.environ.update(no_proxy=hosts, NO_PROXY=hosts)
