@@ -75,19 +75,22 @@ def describe(name: str, old: Flags, new: Flags) -> str:
 
 def flags_at(config: dict[str, Any], step: int) -> Flags:
     """The flags that a step of a run was taken with. `config` is the content of its config.json."""
-    flags = dict(config["flags"])
-    for change in reversed(config.get("changes", [])):
-        if change["step"] >= step and change["flag"] in flags:
-            flags[change["flag"]] = change["old"]
-    return flags
+    earlier = _since_replaced(config, step)
+    return {name: earlier.get(name, value) for name, value in config["flags"].items()}
 
 
 def earlier_template(config: dict[str, Any], step: int) -> str | None:
     """The text of the template that a step was taken with, or None if the run still has that one."""
+    return _since_replaced(config, step).get(TEMPLATE_TEXT)
+
+
+def _since_replaced(config: dict[str, Any], step: int) -> Flags:
+    """The values that a step was taken with, and that a later resume changed."""
+    values: Flags = {}
     for change in config.get("changes", []):
-        if change["flag"] == TEMPLATE_TEXT and change["step"] >= step:
-            return change["old"]
-    return None
+        if change["step"] >= step:
+            values.setdefault(change["flag"], change["old"])
+    return values
 
 
 def differ(old: Any, new: Any) -> bool:
