@@ -2,7 +2,7 @@
 
 As a script in a checkout of a release, it prints the description that tests/test_release.py holds later code to:
 
-    python tests/surface.py > tests/release/surface.json
+    python tests/surface.py > surface.json
 """
 
 import argparse
@@ -10,13 +10,21 @@ import ast
 import importlib
 import inspect
 import json
+import re
 import sys
 import tomllib
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-SCRIPTS = "train_grpo train_sft rollout chat_template checkpoint benchmark report wandb_dashboard".split()
+SCRIPTS = (
+    "train_grpo train_sft rollout chat_template checkpoint benchmark report wandb_dashboard "
+    "benchmark_endpoint benchmark_host benchmark_images check_gpu"
+).split()
+
+
+def plain_repr(value):
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
 def describe_arguments(function):
@@ -25,7 +33,7 @@ def describe_arguments(function):
     for parameter in inspect.signature(function).parameters.values():
         entry = [parameter.name, parameter.kind.name]
         if parameter.default is not parameter.empty:
-            entry.append("<function>" if inspect.isfunction(parameter.default) else repr(parameter.default))
+            entry.append("<function>" if inspect.isfunction(parameter.default) else plain_repr(parameter.default))
         described.append(entry)
     return described
 
@@ -64,6 +72,15 @@ def public_names(body, prefix=""):
                     yield from public_names(node.body, f"{name}.")
 
 
+def imported_names(body, ours):
+    """Each name that a module takes from another of ours, with that other module. A program can import it from both."""
+    for node in body:
+        if isinstance(node, ast.ImportFrom) and node.module in ours:
+            for alias in node.names:
+                if not alias.name.startswith("_"):
+                    yield alias.name, node.module
+
+
 class Parsing(Exception):
     pass
 
@@ -94,15 +111,20 @@ def describe_flags(script):
 
 def describe_checkout(root):
     files = {file.stem: file for file in [*root.glob("*.py"), *root.glob("scripts/*.py")]}
-    files |= {f"envs.{file.stem}": file for file in root.glob("envs/[a-z]*.py")}
-    modules = {"envs": {name: describe(look_up("envs", name)) for name in look_up("envs", "__all__")}}
+    for file in [*root.glob("envs/*.py"), *root.glob("verbatim/**/*.py")]:
+        files[".".join(file.with_suffix("").parts).removesuffix(".__init__")] = file
+    del files["verbatim._packaging"]
+    modules, imports = {}, {}
     for module, file in sorted(files.items()):
-        names = public_names(ast.parse(file.read_text()).body)
-        modules[module] = {name: describe(look_up(module, name)) for name in names}
+        body = ast.parse(file.read_text()).body
+        modules[module] = {name: describe(look_up(module, name)) for name in public_names(body)}
+        if file.parent.name != "scripts":
+            imports[module] = sorted(imported_names(body, files))
     runnable = [*root.glob("scripts/**/*.sh"), *root.glob("scripts/**/*.py"), *root.glob("chat_templates/*")]
     return dict(
         top_level=sorted(file.stem for file in root.glob("*.py")),
         modules=modules,
+        imports=imports,
         flags={script: describe_flags(script) for script in SCRIPTS},
         commands=tomllib.loads((root / "pyproject.toml").read_text())["project"]["scripts"],
         files=sorted(str(file.relative_to(root)) for file in runnable),
