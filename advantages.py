@@ -14,6 +14,8 @@ EPSILON = 1e-6
 
 @dataclass
 class Rollouts:
+    """A step's sampled tokens, as an estimator gets them."""
+
     rewards: Tensor  # [tokens], with each turn's reward on its last token
     episode: Tensor  # [tokens], each token's episode
     turn: Tensor  # [tokens], each token's turn, counted over the whole step

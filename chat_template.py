@@ -15,27 +15,18 @@ from pathlib import Path
 from typing import Any
 
 from envs import Message, Reply, ToolCall
-from envs.messages import image_sources
+from envs.base import image_sources
 from episode import Turn
 from verbatim.model_files import end_token_ids, fetch, load_tokenizer, own_template, quiet_libraries
 from verbatim.run import shared_flags
-from verbatim.templates import renderer
-from verbatim.templates.appending import text_after_reply
 from verbatim.templates.inspector import report
-from verbatim.templates.message_forms import as_text_message
-from verbatim.templates.probe import ASSISTANT, THINK, USER, observation
-from verbatim.templates.renderer import Renderer
+from verbatim.templates.message_forms import PREFILL_KEY, as_text_message, prefill_text
+from verbatim.templates.probe_messages import ASSISTANT, THINK, USER, observation
+from verbatim.templates.renderer import Renderer, text_after_reply
 from verbatim.templates.reply_parser import Tools
-from verbatim.templates.reply_text import PREFILL_KEY, prefill_text
 from verbatim.templates.served import served_template
 from verbatim.templates.targets import turns_at
 from verbatim.user_error import UserError, run_script
-
-# Programs import these from this module.
-SENTINEL = renderer.SENTINEL
-BUILT_IN = renderer.BUILT_IN
-REPLY_MARKUP = renderer.REPLY_MARKUP
-read_template = renderer.read_template
 
 _PREFILL_TOKENS = 16  # how far from the end of a prompt to look for a reasoning marker
 
@@ -45,6 +36,7 @@ class ChatTemplate(Renderer):
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace, folder: Path) -> "ChatTemplate":
+        args = shared_flags.completed(args)
         tokenizer = load_tokenizer(folder)
         tokenizer.chat_template = own_template(folder, tokenizer)
         template = cls(
@@ -53,10 +45,10 @@ class ChatTemplate(Renderer):
             kwargs=args.chat_template_kwargs,
             tool_format=args.tool_format,
             end_ids=end_token_ids(folder),
-            raw_prompts=getattr(args, "raw_prompts", False),
+            raw_prompts=args.raw_prompts,
         )
         template.model_folder = folder.absolute()
-        template.processor_kwargs = getattr(args, "processor_kwargs", {})
+        template.processor_kwargs = args.processor_kwargs
         if template.processor_kwargs:
             template.image_processor()  # It refuses names that it does not know.
         return template
@@ -279,7 +271,7 @@ class ChatTemplate(Renderer):
 def _with_images(prompt: list[int], turn: Turn, added: list[int]) -> list[int]:
     if not turn.images and not hasattr(added, "images"):
         return prompt
-    from verbatim.templates.images import with_images_of
+    from verbatim.images.processor import with_images_of
 
     return with_images_of(prompt, turn, added)
 

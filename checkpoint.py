@@ -9,35 +9,38 @@ import json
 import shutil
 import tempfile
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from chat_template import ChatTemplate
-from envs.start_folder import in_start_folder
-from verbatim.atomic import make_empty_folder, replace_folder
 from verbatim.console import say
-from verbatim.model_files import load_tokenizer, quiet_libraries
-from verbatim.model_revision import ModelSource, check_same_weights
+from verbatim.model_files import check_same_weights, load_tokenizer, quiet_libraries
 from verbatim.run import shared_flags
-from verbatim.run.changes import earlier_template, flags_at
 from verbatim.run.folder import (
     TEMPLATE_FILE,
-    commit_to_resume,
+    earlier_template,
+    files_by_step,
+    flags_at,
     has_saved,
+    make_empty_folder,
     note_checkpoint,
     read_config,
     read_metrics,
+    replace_folder,
     saved_revision,
 )
-from verbatim.step_files import files_by_step
 from verbatim.templates.served import serve_command
 from verbatim.training.export import adapter_folder, export
 from verbatim.user_error import UserError, first_line, run_script
+from verbatim.workers.loading import in_start_folder
 
 if TYPE_CHECKING:
     from verbatim.ranks import Ranks
+    from verbatim.run.setup import Setup
+    from verbatim.run.steps import Steps
     from verbatim.training.policy import ShardedModel
 
 MANIFEST = "manifest.json"
@@ -226,6 +229,43 @@ class Checkpoints:
         return hashes
 
 
+class TrainingRun:
+    """The folder, checkpoints and log of a run of train_grpo.py or train_sft.py.
+
+    Make it before any weights load, since it may refuse to resume.
+    """
+
+    def __init__(self, setup: "Setup", script: str) -> None:
+        args = setup.args
+        self._setup = setup
+        self.folder = setup.claim_folder(script)
+        self.checkpoints = Checkpoints(self.folder.typed_path, setup.ranks, args.keep_checkpoints, args.keep_best)
+        self.done = self.checkpoints.newest(args.steps)  # The run goes on after this step.
+        self.exit_status = 0
+
+    @contextmanager
+    def resumed(self, trained: Mapping[str, "ShardedModel"], evaluate: Callable[[], Any]) -> Iterator["Steps"]:
+        """The steps that remain. It loads `trained`, saves them on an error or a signal, and exports at the end."""
+        from verbatim.run.log import RunLog
+        from verbatim.run.steps import Schedule, Steps
+
+        args = self._setup.args
+        ranks = self._setup.ranks
+        if self.done:
+            self.checkpoints.load(self.done, trained)
+
+        def count_updates() -> int:
+            return sum(model.updates for model in trained.values())
+
+        with RunLog(self.folder, args, ranks, self.done) as log:  # Nothing can refuse the resume any more.
+            schedule = Schedule(args.steps, args.eval_every, args.save_every)
+            save = partial(self.checkpoints.save_if_new, models=trained)
+            steps = Steps(ranks, log, schedule, self.done, evaluate, save, count_updates, self.checkpoints.is_best)
+            with steps.saving_on_stop():
+                yield steps
+            self.exit_status = self.checkpoints.conclude(steps.done, trained, self._setup.template, args.model)
+
+
 def _score(row: dict[str, Any], flags: dict[str, Any]) -> float | None:
     """How good a step's evaluation was, where higher is better. It is None if the step had none."""
     is_distilling = flags.get("advantage") == "none"  # Its rewards are not trained.
@@ -275,15 +315,6 @@ def _check_unused(folder: Path) -> None:
         raise UserError(f"{folder} already holds files. Choose a new folder.")
 
 
-def _base_model(run: Path, name: str, ranks: "Ranks") -> Path:
-    """The folder of the model that the run began with, which is now at `name`."""
-    config = read_config(run)
-    model = ModelSource.fetch(ranks, name, commit_to_resume(str(run), "model", name))
-    needed_by = "the LoRA adapter" if config["flags"]["lora_rank"] else None
-    check_same_weights(name, saved_revision(config, "model"), model.revision(ranks), needed_by)
-    return model.folder
-
-
 def _template_at(run: Path, step: int, flags: argparse.Namespace, model_folder: Path) -> ChatTemplate:
     """The template that a step was trained with, which --allow-changes may have replaced since."""
     # The run's folder holds one template, and a model that has a second one for tools needs both.
@@ -310,6 +341,7 @@ def main(argv: list[str] | None = None) -> None:
     import torch
 
     from verbatim.ranks import Ranks
+    from verbatim.run.setup import Setup
     from verbatim.training.policy import Policy
     from verbatim.training.sharding import ModelConfig
 
@@ -324,12 +356,18 @@ def main(argv: list[str] | None = None) -> None:
     step = _sound_step(checkpoints, args.checkpoint)
     flags = argparse.Namespace(**flags_at(run_config, step))
     flags.model = args.model or flags.model
+    flags.out = str(run)
     folder = args.folder.resolve()
     _check_unused(folder)
     if flags.lora_rank:
         _check_unused(adapter_folder(folder))
 
-    model_folder = _base_model(run, flags.model, ranks)
+    setup = Setup(flags, ranks, ChatTemplate)
+    needed_by = "the LoRA adapter" if flags.lora_rank else None
+    check_same_weights(
+        flags.model, saved_revision(run_config, "model"), setup.models["model"].revision(ranks), needed_by
+    )
+    model_folder = setup.model_folder
     template = _template_at(run, step, flags, model_folder)
     config = ModelConfig(model_folder, torch.float32)
     policy = Policy(config, ranks, lora_rank=flags.lora_rank, lora_alpha=flags.lora_alpha)

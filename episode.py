@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from verbatim import compact_turns
+from verbatim import compact
 
 _MAX_DEPTH = 100
 _MAX_INT_BITS = 10_000  # Python refuses to write an integer of over 4,300 digits.
@@ -40,7 +40,7 @@ class Request:
 
 
 @dataclass
-class Turn(compact_turns.CompactTurn):
+class Turn(compact.CompactTurn):
     """One call of the engine: the ids it was given and the ids it returned.
 
     After a rollout the three lists are held compactly, and each is made when it is first asked for.
@@ -69,6 +69,8 @@ class Context:
 
 @dataclass
 class Episode:
+    """One attempt at a task."""
+
     group: int  # episodes of one task share it
     env: str = ""
     stop_reason: str = "max_turns"  # "done", "max_turns", "context", "timeout" or "error"
@@ -99,6 +101,11 @@ class Episode:
     def usable(self) -> bool:
         """Whether its reward means anything: the env held up, and the prompt left room for a reply."""
         return bool(self.turns) and not self.failed
+
+    def add_reward(self, reward: float, metrics: dict[str, float]) -> None:
+        """Add to the reward of the newest turn, and to the episode's metrics."""
+        self.turns[-1].reward += reward
+        self.metrics |= metrics
 
     def turn_contexts(self) -> list[Context]:
         """`contexts`, also for an episode that is a single conversation."""
@@ -144,7 +151,7 @@ class Episode:
         for name, value in record.items():
             yield f"{opening}{json.dumps(name)}: "
             if name == "turns":
-                yield from compact_turns.json_of_turns(value)
+                yield from compact.json_of_turns(value)
             else:
                 yield json.dumps(value, default=str)
             opening = ", "
@@ -159,15 +166,15 @@ class Episode:
             except Exception:
                 state[name] = loggable(state[name])
         if all(type(turn) is Turn for turn in self.turns):
-            with suppress(*compact_turns.NOT_COMPACTABLE):
-                state["turn_rows"] = compact_turns.to_rows(self.turns)
+            with suppress(*compact.NOT_COMPACTABLE):
+                state["turn_rows"] = compact.to_rows(self.turns)
                 state["turns"] = []
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"contexts": [], **state})
         if "turn_rows" in state:
-            self.turns = compact_turns.from_rows(vars(self).pop("turn_rows"), Turn)
+            self.turns = compact.from_rows(vars(self).pop("turn_rows"), Turn)
 
     def __copy__(self) -> "Episode":
         """A shallow copy shares its turns, which it would not if it went the way of a pickle."""

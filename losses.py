@@ -1,11 +1,14 @@
 """A loss for each sampled token, and its weight. To add a loss, write a function and list it in LOSSES."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 MAX_LOG_RATIO = 20.0
+_NOT_GIVEN: Any = None
 
 
 @dataclass
@@ -16,6 +19,12 @@ class Tokens:
     old_logprobs: Tensor  # [tokens], the trainer's, under the weights that sampled them
     advantages: Tensor  # [tokens]
     episode_log_ratio: Tensor  # [tokens], the mean of logprobs - old_logprobs over each token's whole episode
+    sampler_logprobs: Tensor = _NOT_GIVEN  # [tokens], as the engine recorded them
+    reference_logprobs: Tensor = _NOT_GIVEN  # [tokens], the starting model's, if --kl-coef is set
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Tokens":
+        """A copy with `change` applied to each tensor that is given."""
+        return replace(self, **{name: change(column) for name, column in vars(self).items() if column is not None})
 
 
 @dataclass

@@ -19,19 +19,19 @@ An error, Ctrl-C, SIGTERM and SIGUSR1 all save the last finished step first.
 
 import argparse
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from checkpoint import Checkpoints
-from envs.start_folder import remembering_start_folder
+import rollout
+from chat_template import ChatTemplate
+from checkpoint import TrainingRun
 from episode import Episode
-from rollout import Collector
 from verbatim.console import say
 from verbatim.model_files import quiet_libraries
 from verbatim.run import shared_flags
-from verbatim.run.metrics import grouped, is_tied, summarise
+from verbatim.run.metrics import TieWatch, grouped, is_tied, summarise
 from verbatim.run.shared_flags import (
     COUNT,
     COUNT_OR_ALL,
@@ -42,16 +42,15 @@ from verbatim.run.shared_flags import (
     Parser,
     bounded,
 )
-from verbatim.run.ties import TieWatch
 from verbatim.user_error import UserError, run_script
+from verbatim.workers.loading import remembering_start_folder
 
 # What needs torch is imported inside the functions, so that --help answers at once.
 if TYPE_CHECKING:
     from torch import Tensor
 
     from update import Objective
-    from verbatim.run.steps import Steps
-    from verbatim.sampling.handover import Handover
+    from verbatim.sampling.collector import Collector
     from verbatim.training.policy import Critic, Policy, ShardedModel
     from verbatim.training.teacher import Teacher
     from verbatim.training.token_batch import TokenBatch
@@ -149,6 +148,7 @@ def add_algorithm_flags(parser: Parser) -> None:
 
 
 def parse(description: str | None, argv: list[str] | None) -> argparse.Namespace:
+    """The flags in `argv`, or else on the command line, checked and with --algo's preset applied."""
     parser = shared_flags.make_parser(description)
     shared_flags.add_model_flags(parser)
     shared_flags.add_template_flags(parser)
@@ -184,40 +184,21 @@ def _add_run_flags(parser: Parser) -> None:
 
 # ---- The loop ----
 
-_IN_FLIGHT = "partial_rollouts"  # A checkpoint's note of the groups that were in flight.
-
-
-@dataclass
-class _Run:
-    args: argparse.Namespace
-    collector: Collector
-    policy: "Policy"
-    critic: "Critic | None"
-    reference: "Policy | None"
-    teacher: "Teacher | None"
-    objective: "Objective"
-    handover: "Handover"
-    steps: "Steps"
-    checkpoints: Checkpoints
-    ties: TieWatch = field(default_factory=TieWatch)
-    exit_status: int = 0
-
 
 def train(args: argparse.Namespace) -> int:
-    """Returns the exit status."""
-    with remembering_start_folder(), _started(args) as run:
-        for step in run.steps:
-            sampled, episodes = _sample_groups(run, step)  # The engine has the GPU.
-            metrics = _learn_from(run, step, episodes)  # The trainer has the GPU.
-            _record_step(run, step, sampled, metrics)
-            _sync_weights(run, version=step)
-            run.steps.finish()  # Evaluate, log and save.
-            del sampled, episodes  # Their memory is needed for the next step's.
+    """Run or resume the training that the flags describe. Returns the exit status."""
+    with Run(args) as run:
+        for _step in run.steps:
+            episodes = run.sample()  # The engine has the GPU.
+            metrics = run.learn(episodes)  # The trainer has the GPU.
+            run.sync()
+            run.finish(metrics)  # Evaluate, log and save.
+            del episodes  # Their memory is needed for the next step's.
     return run.exit_status
 
 
 def roll_out(
-    collector: Collector, step: int, groups_wanted: int, max_refills: int, attempt: int = 0
+    collector: "Collector", step: int, groups_wanted: int, max_refills: int, attempt: int = 0
 ) -> tuple[list[Episode], list[Episode]]:
     """All the episodes that were sampled, and those to train on. Each `attempt` at a step draws other tasks."""
     first_draw = attempt * (1 + max_refills)
@@ -252,8 +233,9 @@ def learn(
     from update import Optimizer, lr_factor, update_critic, update_policy
     from verbatim.training.token_batch import TokenBatch
 
+    args = shared_flags.completed(args)
     batch = TokenBatch(episodes)
-    if getattr(args, "max_staleness", 0):  # A program may pass the flags of an earlier release.
+    if args.max_staleness:
         batch.set_ages(version=step - 1)
     turns = batch.turns(batch.everything)
 
@@ -325,130 +307,141 @@ def _episodes_in_loss(batch: "TokenBatch", overlong_filter: bool) -> "Tensor":
     return in_loss
 
 
-def _sample_groups(run: _Run, step: int) -> tuple[list[Episode], list[Episode]]:
-    args = run.args
-    attempt = partial(roll_out, run.collector, step, args.prompts_per_step, args.max_refills)
-    idle_before = run.collector.idle_seconds
-    with run.steps.timed("rollout"):
-        groups = run.steps.retrying(attempt, args.max_step_attempts, args.step_retry_seconds)
-    run.steps.note_engine_idle(run.collector.idle_seconds - idle_before)
-    return groups
+# ---- The run that the loop drives ----
+
+_IN_FLIGHT = "partial_rollouts"  # A checkpoint's note of the groups that were in flight.
 
 
-def _learn_from(run: _Run, step: int, episodes: list[Episode]) -> dict[str, float]:
-    from verbatim.training.checks import check_versions
+class Run:
+    """A training run. Entering it loads or resumes. It saves on an error or a signal, and exports at the end."""
 
-    with run.steps.timed("update"):
-        run.handover.to_trainer()
-        if not episodes:
-            return {}
-        check_versions(episodes, step - 1, run.args.max_staleness)
-        return learn(run.args, step, episodes, run.objective, run.policy, run.critic, run.reference, run.teacher)
-
-
-def _record_step(run: _Run, step: int, sampled: list[Episode], metrics: dict[str, float]) -> None:
-    metrics = summarise(sampled) | metrics
-    run.steps.learned(step, metrics, sampled)
-    if run.collector.partial_rollouts:
-        run.checkpoints.notes[_IN_FLIGHT] = run.collector.partial_rollouts.state()
-    if run.args.group_size > 1 and run.args.advantage != "none":
-        run.ties.note(metrics)
-
-
-def _evaluate(
-    collector: Collector, handover: "Handover", policy: "Policy", teacher: "Teacher | None"
-) -> tuple[list[Episode], dict[str, float]]:
-    episodes, metrics = collector.evaluate()
-    usable = [episode for episode in episodes if episode.usable]
-    if teacher and usable:
-        handover.to_trainer()
-        metrics["eval/teacher_kl"] = teacher.kl_from(policy, usable)
-        handover.to_engine(collector.engine.version)
-    return episodes, metrics
-
-
-def _sync_weights(run: _Run, version: int) -> None:
-    with run.steps.timed("sync"):
-        run.handover.to_engine(version)
-
-
-# ---- Starting and ending a run ----
-
-
-@contextmanager
-def _started(args: argparse.Namespace) -> Iterator[_Run]:
-    """Load or resume the run. When the loop is over, save it and export the model."""
-    from verbatim.hardware import keep_freed_memory
-    from verbatim.ranks import Ranks
-    from verbatim.run.folder import RunFolder
-    from verbatim.run.log import RunLog
-    from verbatim.run.steps import Schedule, Steps
-    from verbatim.sampling.handover import Handover
-    from verbatim.training.teacher import Teacher, check_teacher
-
-    args = shared_flags.completed(
-        args, shared_flags.add_template_flags, shared_flags.add_rollout_flags, add_algorithm_flags, _add_run_flags
-    )
-    keep_freed_memory()
-    ranks = Ranks(args.tensor_parallel)
-    splits = ["train", "eval"] if args.eval_every else ["train"]
-    collector = Collector(args, ranks, splits, needs_reward=args.advantage != "none")
-    if args.teacher:
-        teacher_folder = collector.fetch_model("teacher", args.teacher).folder
-        check_teacher(args.teacher, teacher_folder, collector.template.tokenizer, collector.config.max_context_tokens)
-    data = collector.data_record.as_json()
-    folder = RunFolder(args, ranks, "train_grpo", collector.template.source, collector.models, data)
-    checkpoints = Checkpoints(folder.typed_path, ranks, args.keep_checkpoints, args.keep_best)
-    done = checkpoints.newest(args.steps)
-
-    # Start vLLM before the trainer: it sizes its cache from the GPU memory that is free.
-    with collector.started(folder.started) as engine, ExitStack() as stack:
-        engine.sleep()
-        policy, critic, reference = load_models(args, collector)
-        teacher = None
-        if args.teacher:
-            teacher = Teacher(replace(policy.config, folder=teacher_folder), ranks, args.temperature)
-        trained: dict[str, ShardedModel] = {"policy": policy}
-        if critic:
-            trained["critic"] = critic
-        if done:
-            checkpoints.load(done, trained)
-        if collector.partial_rollouts and _IN_FLIGHT in checkpoints.notes:
-            collector.partial_rollouts.restore(checkpoints.notes[_IN_FLIGHT])
-        log = stack.enter_context(RunLog(folder, args, ranks, done))  # Nothing can refuse the resume any more.
-
-        models = [model for model in (policy, critic, reference, teacher) if model]
-        handover = Handover(engine, policy, models, collector.dtype)
-        schedule = Schedule(args.steps, args.eval_every, args.save_every)
-        save = partial(checkpoints.save_if_new, models=trained)
-        evaluate = partial(_evaluate, collector, handover, policy, teacher)
-        steps = Steps(
-            ranks, log, schedule, done, evaluate, save, lambda: sum(m.updates for m in models), checkpoints.is_best
+    def __init__(self, args: argparse.Namespace) -> None:
+        own_flags = (
+            shared_flags.add_template_flags,
+            shared_flags.add_rollout_flags,
+            add_algorithm_flags,
+            _add_run_flags,
         )
-        objective = make_objective(args, collector)
-        run = _Run(args, collector, policy, critic, reference, teacher, objective, handover, steps, checkpoints)
-        with steps.saving_on_stop():
-            handover.to_engine(done)
-            yield run
-        run.exit_status = checkpoints.conclude(steps.done, trained, collector.template, args.model)
+        self.args = shared_flags.completed(args, *own_flags)
+        self.exit_status = 0
+        self._ties = TieWatch()
+        self._sampled: list[Episode] = []
+
+    def __enter__(self) -> "Run":
+        self._lifetime = self._started()
+        self._lifetime.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._lifetime.__exit__(*error)
+
+    def sample(self) -> list[Episode]:
+        """Play the step's groups. Returns the episodes to train on, the same on every rank."""
+        args = self.args
+        attempt = partial(roll_out, self.collector, self.steps.done + 1, args.prompts_per_step, args.max_refills)
+        idle_before = self.collector.idle_seconds
+        with self.steps.timed("rollout"):
+            self._sampled, episodes = self.steps.retrying(attempt, args.max_step_attempts, args.step_retry_seconds)
+        self.steps.note_engine_idle(self.collector.idle_seconds - idle_before)
+        return episodes
+
+    def learn(self, episodes: list[Episode]) -> dict[str, float]:
+        """Check the episodes and train on them. Returns the step's metrics."""
+        from verbatim.check import check_versions
+
+        args = self.args
+        step = self.steps.done + 1
+        metrics: dict[str, float] = {}
+        with self.steps.timed("update"):
+            self._handover.to_trainer()
+            if episodes:
+                check_versions(episodes, step - 1, args.max_staleness)
+                models = (self.policy, self.critic, self.reference, self.teacher)
+                metrics = learn(args, step, episodes, self.objective, *models)
+        metrics = summarise(self._sampled) | metrics
+        self.steps.learned(step, metrics, self._sampled)
+        self._sampled = []
+        if self.collector.partial_rollouts:
+            self._notes[_IN_FLIGHT] = self.collector.partial_rollouts.state()
+        if args.group_size > 1 and args.advantage != "none":
+            self._ties.note(metrics)
+        return metrics
+
+    def sync(self) -> None:
+        """Give the engine the policy's weights, and check that they have arrived."""
+        with self.steps.timed("sync"):
+            self._handover.to_engine(self.steps.done)
+
+    def finish(self, metrics: dict[str, float]) -> None:
+        """Evaluate if that is due, log `metrics`, and save if that is due."""
+        self.steps.finish(metrics)
+
+    @contextmanager
+    def _started(self) -> Iterator[None]:
+        from verbatim.hardware import keep_freed_memory
+        from verbatim.ranks import Ranks
+        from verbatim.sampling.collector import Collector
+        from verbatim.training.teacher import check_teacher
+
+        args = self.args
+        keep_freed_memory()
+        with remembering_start_folder():
+            splits = ["train", "eval"] if args.eval_every else ["train"]
+            needs_reward = args.advantage != "none"
+            ranks = Ranks(args.tensor_parallel)
+            collector = Collector(args, ranks, splits, needs_reward, rollout.play_and_close, ChatTemplate)
+            self.collector = collector
+            if args.teacher:
+                teacher_folder = collector.fetch_model("teacher", args.teacher).folder
+                check_teacher(args.teacher, teacher_folder, collector.template.tokenizer, collector.max_context_tokens)
+            files = TrainingRun(collector, "train_grpo")
+
+            # Start vLLM before the trainer: it sizes its cache from the GPU memory that is free.
+            with collector.started(files.folder.started) as engine:
+                engine.sleep()
+                trained = self._load_models()
+                with files.resumed(trained, self._evaluate) as self.steps:
+                    self._notes = files.checkpoints.notes
+                    if collector.partial_rollouts and _IN_FLIGHT in self._notes:
+                        collector.partial_rollouts.restore(self._notes[_IN_FLIGHT])
+                    self._handover.to_engine(self.steps.done)
+                    yield
+        self.exit_status = files.exit_status
+
+    def _load_models(self) -> dict[str, "ShardedModel"]:
+        """Returns those that are trained, by their names in a checkpoint."""
+        from verbatim.sampling.engine import Handover
+        from verbatim.training.teacher import Teacher
+
+        collector = self.collector
+        self.objective = make_objective(self.args, collector)
+        self.policy, self.critic, self.reference = load_models(self.args, collector)
+        self.teacher = None
+        if self.args.teacher:
+            config = replace(self.policy.config, folder=collector.models["teacher"].folder)
+            self.teacher = Teacher(config, collector.ranks, self.args.temperature)
+        models = [model for model in (self.policy, self.critic, self.reference, self.teacher) if model]
+        self._handover = Handover(collector.engine, self.policy, models, collector.dtype)
+        return {"policy": self.policy, "critic": self.critic} if self.critic else {"policy": self.policy}
+
+    def _evaluate(self) -> tuple[list[Episode], dict[str, float]]:
+        episodes, metrics = self.collector.evaluate()
+        usable = [episode for episode in episodes if episode.usable]
+        if self.teacher and usable:
+            self._handover.to_trainer()
+            metrics["eval/teacher_kl"] = self.teacher.kl_from(self.policy, usable)
+            self._handover.to_engine(self.collector.engine.version)
+        return episodes, metrics
 
 
-def load_models(args: argparse.Namespace, collector: Collector) -> tuple["Policy", "Critic | None", "Policy | None"]:
+def load_models(args: argparse.Namespace, collector: "Collector") -> tuple["Policy", "Critic | None", "Policy | None"]:
     """The policy, and the critic and the reference if the flags call for them."""
     from advantages import NEED_CRITIC
     from verbatim.training.policy import Critic, Policy
     from verbatim.training.sharding import ModelConfig
 
     ranks = collector.ranks
-    config = ModelConfig(
-        folder=collector.model_folder,
-        dtype=collector.dtype,
-        micro_batch_tokens=args.micro_batch_tokens,
-        activation_checkpointing=args.activation_checkpointing,
-        hybrid_shard=args.hybrid_shard,
-        offload=args.offload,
-        processor_kwargs=collector.template.processor_kwargs,
-    )
+    config = ModelConfig.from_flags(args, collector.model_folder)
     policy = Policy(config, ranks, args.temperature, args.lora_rank, args.lora_alpha, args.seed)
     if any(ranks.gather(collector.template.has_met_images)):
         policy.prepare_for_images()
@@ -461,7 +454,8 @@ def load_models(args: argparse.Namespace, collector: Collector) -> tuple["Policy
     return policy, critic, reference
 
 
-def make_objective(args: argparse.Namespace, collector: Collector) -> "Objective":
+def make_objective(args: argparse.Namespace, collector: "Collector") -> "Objective":
+    """The loss's settings, from the flags."""
     from losses import Clip
     from update import Objective
 

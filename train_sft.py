@@ -7,18 +7,16 @@ python train_grpo.py --model runs/sft/model --env gsm8k
 
 import argparse
 import math
-from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING
 
 from chat_template import ChatTemplate
-from checkpoint import Checkpoints
+from checkpoint import TrainingRun
 from episode import Episode
 from verbatim.console import say
-from verbatim.model_files import context_limit, quiet_libraries
-from verbatim.model_revision import ModelSource
+from verbatim.data.supervised import Conversations, MixedConversations, load_conversations
+from verbatim.model_files import quiet_libraries
 from verbatim.run import shared_flags
-from verbatim.templates.conversations import Conversations, MixedConversations, load_conversations
 from verbatim.user_error import run_script
 
 # What needs torch is imported inside the functions, so that --help answers at once.
@@ -104,61 +102,36 @@ def _evaluate(policy: "Policy", sets: dict[str, list[Episode]]) -> dict[str, flo
 
 
 def train(args: argparse.Namespace) -> int:
-    """Returns the exit status."""
-    from verbatim.hardware import compute_dtype, keep_freed_memory
+    """Run or resume the training that the flags describe. Returns the exit status."""
+    from verbatim.hardware import keep_freed_memory
     from verbatim.ranks import Ranks
-    from verbatim.run.folder import RunFolder, commit_to_resume, data_record
-    from verbatim.run.log import RunLog
-    from verbatim.run.steps import Schedule, Steps
+    from verbatim.run.setup import Setup
     from verbatim.training.policy import Policy
     from verbatim.training.sharding import ModelConfig
 
+    args = shared_flags.completed(args)
     shared_flags.check_data_flags(args)
     keep_freed_memory()
     ranks = Ranks()
-    model = ModelSource.fetch(ranks, args.model, commit_to_resume(args.out, "model", args.model))
-    model_folder = model.folder
-    template = ChatTemplate.from_flags(args, model_folder)
-    limit = context_limit(model_folder, args.max_context_tokens)
-    record = data_record(args)
-    data, held_out = load_conversations(args, template, limit, record)
-    folder = RunFolder(args, ranks, "train_sft", template.source, {"model": model}, record.as_json())
-    template.now = folder.started
-    checkpoints = Checkpoints(folder.typed_path, ranks, args.keep_checkpoints, getattr(args, "keep_best", False))
-    done = checkpoints.newest(args.steps)
+    setup = Setup(args, ranks, ChatTemplate)
+    data, held_out = load_conversations(args, setup.template, setup.max_context_tokens, setup.data_record)
+    run = TrainingRun(setup, "train_sft")
+    setup.template.now = run.folder.started
 
     say(f"{args.model} on {ranks.count} x {ranks.device.type}, {len(data):,} train conversations")
-    for note in record.notes:
+    for note in setup.data_record.notes:
         say(f"note: {note}")
-    config = ModelConfig(
-        folder=model_folder,
-        dtype=compute_dtype(args.dtype),
-        micro_batch_tokens=args.micro_batch_tokens,
-        activation_checkpointing=args.activation_checkpointing,
-        hybrid_shard=args.hybrid_shard,
-        processor_kwargs=template.processor_kwargs,
-    )
+    config = ModelConfig.from_flags(args, setup.model_folder)
     policy = Policy(config, ranks, lora_rank=args.lora_rank, lora_alpha=args.lora_alpha, seed=args.seed)
-    trained = {"policy": policy}
-    if done:
-        checkpoints.load(done, trained)
+    eval_sets = _evaluation_sets(held_out, args.eval_tasks)
 
-    with RunLog(folder, args, ranks, done) as log:
-        eval_sets = _evaluation_sets(held_out, args.eval_tasks)
-
-        def evaluate() -> tuple[list[Episode], dict[str, float]]:
-            return [], _evaluate(policy, eval_sets)
-
-        schedule = Schedule(args.steps, args.eval_every, args.save_every)
-        save = partial(checkpoints.save_if_new, models=trained)
-        steps = Steps(ranks, log, schedule, done, evaluate, save, lambda: policy.updates, checkpoints.is_best)
-        with steps.saving_on_stop():
-            for step in steps:
-                episodes = data.batch(args.seed, step, args.prompts_per_step)
-                metrics = _learn(args, step, episodes, policy)
-                steps.learned(step, metrics)
-                steps.finish()  # Evaluate, log and save.
-        return checkpoints.conclude(steps.done, trained, template, args.model)
+    with run.resumed({"policy": policy}, evaluate=lambda: ([], _evaluate(policy, eval_sets))) as steps:
+        for step in steps:
+            episodes = data.batch(args.seed, step, args.prompts_per_step)
+            metrics = _learn(args, step, episodes, policy)
+            steps.learned(step, metrics)
+            steps.finish()  # Evaluate, log and save.
+    return run.exit_status
 
 
 def main(argv: list[str] | None = None) -> int:

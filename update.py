@@ -11,13 +11,15 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import losses
 from advantages import sum_by
-from verbatim.training.checks import check_contexts, check_logprob_gap
+from losses import Tokens
+from verbatim.check import check_contexts, check_logprob_gap
 from verbatim.training.policy import Critic, Loss, Policy, Scores
 from verbatim.training.token_batch import TokenBatch
 
@@ -26,6 +28,8 @@ Metrics = dict[str, float]
 
 @dataclass
 class Objective:
+    """The settings of the policy's loss and of the critic's."""
+
     loss: str = "clipped"  # a name in losses.LOSSES
     clip: losses.Clip = field(default_factory=losses.Clip)
     average: str = "token"  # a name in losses.AVERAGES
@@ -41,27 +45,11 @@ class Objective:
 
 @dataclass
 class Optimizer:
+    """The settings of one rollout's optimizer steps."""
+
     lr: float
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
-
-
-@dataclass
-class _LossInputs:
-    """What the policy's loss needs besides the forward pass. None of it has a gradient."""
-
-    weights: Tensor  # [tokens], each token's share of the loss; 0 outside the mini-batch
-    advantages: Tensor  # [tokens]
-    episode_log_ratio: Tensor  # [tokens], the mean of logprobs - old_logprobs over the token's episode
-    sampler_logprobs: Tensor  # [tokens], recorded by the engine
-    old_logprobs: Tensor | None  # [tokens], the trainer's before any step; None if the forward pass itself gives them
-    reference_logprobs: Tensor | None  # [tokens], the reference model's, if there is one
-
-    def to(self, device: torch.device) -> "_LossInputs":
-        moved = {}
-        for name, tensor in vars(self).items():
-            moved[name] = None if tensor is None else tensor.float().to(device)
-        return _LossInputs(**moved)  # type: ignore[arg-type]
 
 
 def update_policy(
@@ -103,15 +91,10 @@ def update_policy(
             assert old is not None
             episode_log_ratio = _episode_means(batch, score(scored).outputs - old.outputs)
 
-        inputs = _LossInputs(
-            weights=token_weights(batch, mini_batch, objective),
-            advantages=advantages,
-            episode_log_ratio=episode_log_ratio,
-            sampler_logprobs=batch.sampler_logprobs,
-            old_logprobs=None if old is None else old.outputs,
-            reference_logprobs=reference,
-        )
-        loss = partial(_policy_loss, objective, inputs.to(policy.ranks.device))
+        known = _known_of_tokens(batch, advantages, episode_log_ratio, old, reference)
+        weights = token_weights(batch, mini_batch, objective)
+        to_device = partial(_as_floats_on, policy.ranks.device)
+        loss = partial(_policy_loss, objective, known.map(to_device), to_device(weights))
         # A mini-batch that is all tied has a gradient of zero, and AdamW's momentum must still move on. AdamW skips
         # weights that have no gradient at all, so one episode from outside it, at weight 0, supplies the zeros.
         computed = scored if scored.any() else _first_of(to_score)
@@ -123,33 +106,51 @@ def update_policy(
         grad_norm = policy.step(optimizer.lr, optimizer.weight_decay, optimizer.max_grad_norm)
 
         history["policy/grad_norm"].append(grad_norm)
-        for name, value in _measure_drift(objective, inputs, scores.outputs, scored[batch.episode]).items():
+        for name, value in _measure_drift(objective, known, scores.outputs, scored[batch.episode]).items():
             history[name].append(value)
         history["policy/loss"].append(scores.loss)
     return metrics | _summarise_steps(history, "policy", optimizer)
 
 
 def _policy_loss(
-    objective: Objective, inputs: _LossInputs, logprobs: Tensor, entropy: Tensor, tokens: Tensor
+    objective: Objective, known: Tokens, weights: Tensor, logprobs: Tensor, entropy: Tensor, places: Tensor
 ) -> Tensor:
-    """The loss of one micro-batch. The last three are [its tokens], and `tokens` gives their places in `inputs`."""
-    old_logprobs = logprobs.detach()
-    if inputs.old_logprobs is not None:
-        old_logprobs = inputs.old_logprobs[tokens]
+    """The loss of one micro-batch. The last three are [its tokens], which lie at `places` in `known` and `weights`."""
+    t = known.map(lambda column: column[places])
+    t.logprobs = logprobs
+    if t.old_logprobs is None:
+        t.old_logprobs = logprobs.detach()
 
     # The engine's numerics differ a little from the trainer's, so even fresh samples are slightly off-policy.
-    sampler_ratio = losses.ratio_of(old_logprobs - inputs.sampler_logprobs[tokens])
+    sampler_ratio = losses.ratio_of(t.old_logprobs - t.sampler_logprobs)
     correction = losses.CORRECTIONS[objective.correction](sampler_ratio, objective.correction_cap)
 
-    terms = losses.Tokens(logprobs, old_logprobs, inputs.advantages[tokens], inputs.episode_log_ratio[tokens])
-    loss = correction * losses.LOSSES[objective.loss](terms, objective.clip)
+    loss = correction * losses.LOSSES[objective.loss](t, objective.clip)
     if objective.kl_coef:
-        assert inputs.reference_logprobs is not None, "a KL in the loss needs the reference model's log-probs"
-        kl = losses.KL_ESTIMATORS[objective.kl_estimator](logprobs - inputs.reference_logprobs[tokens])
-        loss = loss + objective.kl_coef * kl
+        assert t.reference_logprobs is not None, "a KL in the loss needs the reference model's log-probs"
+        loss = loss + objective.kl_coef * losses.KL_ESTIMATORS[objective.kl_estimator](logprobs - t.reference_logprobs)
     if objective.entropy_coef:
         loss = loss - objective.entropy_coef * entropy
-    return (inputs.weights[tokens] * loss).sum()
+    return (weights[places] * loss).sum()
+
+
+def _known_of_tokens(
+    batch: TokenBatch, advantages: Tensor, episode_log_ratio: Tensor, old: Scores | None, reference: Tensor | None
+) -> Tokens:
+    """All of the batch's tokens, with None for what only the forward pass will give."""
+    known: dict[str, Any] = {
+        "logprobs": None,
+        "old_logprobs": old.outputs if old else None,
+        "advantages": advantages,
+        "episode_log_ratio": episode_log_ratio,
+        "sampler_logprobs": batch.sampler_logprobs,
+        "reference_logprobs": reference,
+    }
+    return Tokens(**known)
+
+
+def _as_floats_on(device: torch.device, column: Tensor) -> Tensor:
+    return column.float().to(device)
 
 
 def token_weights(batch: TokenBatch, chosen: Tensor, objective: Objective) -> Tensor:
@@ -188,21 +189,21 @@ def _episode_means(batch: TokenBatch, values: Tensor) -> Tensor:
     return means[batch.episode]
 
 
-def _measure_drift(objective: Objective, inputs: _LossInputs, logprobs: Tensor, is_scored: Tensor) -> Metrics:
+def _measure_drift(objective: Objective, known: Tokens, logprobs: Tensor, is_scored: Tensor) -> Metrics:
     """How far the policy is from the old one and from the reference. Both tensors are [tokens]."""
     if not is_scored.any():
         return {}
     if objective.loss in losses.NEED_EPISODE_RATIO:
-        log_ratio = inputs.episode_log_ratio
-    elif inputs.old_logprobs is None:
+        log_ratio = known.episode_log_ratio
+    elif known.old_logprobs is None:
         log_ratio = torch.zeros_like(logprobs)
     else:
-        log_ratio = logprobs - inputs.old_logprobs
+        log_ratio = logprobs - known.old_logprobs
     ratio = losses.ratio_of(log_ratio)
     is_clipped = (ratio < 1 - objective.clip.low) | (ratio > 1 + objective.clip.high)
     metrics = {"policy/clip_fraction": float(is_clipped[is_scored].float().mean())}
-    if inputs.reference_logprobs is not None:
-        kl = losses.KL_ESTIMATORS[objective.kl_estimator](logprobs - inputs.reference_logprobs)
+    if known.reference_logprobs is not None:
+        kl = losses.KL_ESTIMATORS[objective.kl_estimator](logprobs - known.reference_logprobs)
         metrics["policy/kl"] = float(kl[is_scored].mean())
     return metrics
 
@@ -219,12 +220,8 @@ def update_critic(
     """Take one optimizer step for each mini-batch."""
     history = defaultdict(list)
     for mini_batch in mini_batches:
-        loss = _CriticLoss(
-            weights=token_weights(batch, mini_batch, objective).to(critic.ranks.device),
-            old_values=old_values.to(critic.ranks.device, torch.float32),
-            returns=returns.to(critic.ranks.device, torch.float32),
-            clip=objective.value_clip,
-        )
+        columns = (token_weights(batch, mini_batch, objective), old_values, returns)
+        loss = partial(_critic_loss, objective, *(_as_floats_on(critic.ranks.device, column) for column in columns))
         scores = critic.score(batch.turns(mini_batch), batch.size, loss)
         grad_norm = critic.step(optimizer.lr, optimizer.weight_decay, optimizer.max_grad_norm)
         history["critic/loss"].append(scores.loss)
@@ -239,16 +236,18 @@ def update_critic(
     return metrics
 
 
-@dataclass
-class _CriticLoss:
-    weights: Tensor  # [tokens]
-    old_values: Tensor  # [tokens]
-    returns: Tensor  # [tokens]
-    clip: float
-
-    def __call__(self, values: Tensor, entropy: Tensor, tokens: Tensor) -> Tensor:
-        loss = losses.clipped_value_loss(values, self.old_values[tokens], self.returns[tokens], self.clip)
-        return (self.weights[tokens] * loss).sum()
+def _critic_loss(
+    objective: Objective,
+    weights: Tensor,
+    old_values: Tensor,
+    returns: Tensor,
+    values: Tensor,
+    _: Tensor,
+    places: Tensor,
+) -> Tensor:
+    """The loss of one micro-batch, whose `values` lie at `places` in the three tensors before them."""
+    loss = losses.clipped_value_loss(values, old_values[places], returns[places], objective.value_clip)
+    return (weights[places] * loss).sum()
 
 
 def _summarise_steps(history: dict[str, list[float]], model: str, optimizer: Optimizer) -> Metrics:
@@ -275,22 +274,3 @@ def lr_factor(step: int, steps: int, warmup_steps: int, schedule: str) -> float:
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
     }
     return factors[schedule]
-
-
-class TokenLoss:
-    """The policy's loss, for programs that pass their own to `Policy.score`. Each of `columns` is [tokens]."""
-
-    def __init__(self, objective: Objective, device: torch.device, **columns: Tensor | None) -> None:
-        self.objective = objective
-        self.columns = {name: column.float().to(device) for name, column in columns.items() if column is not None}
-
-    def __call__(self, logprobs: Tensor, entropy: Tensor, tokens: Tensor) -> Tensor:
-        inputs = _LossInputs(
-            weights=self.columns["weights"],
-            advantages=self.columns["advantages"],
-            episode_log_ratio=self.columns["episode_log_ratio"],
-            sampler_logprobs=self.columns["sampler"],
-            old_logprobs=self.columns.get("old"),
-            reference_logprobs=self.columns.get("reference"),
-        )
-        return _policy_loss(self.objective, inputs, logprobs, entropy, tokens)

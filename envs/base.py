@@ -1,5 +1,8 @@
 """The interface between the rollout loop and an environment."""
 
+import os
+import re
+import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -104,3 +107,83 @@ class Env:
     def close(self) -> Awaitable[None] | None:
         """Always called, also after an error or a timeout, unless the env's worker process was killed."""
         return None
+
+
+# ---- Agents: programs that have their own loop, and call the model through OpenAI's API ----
+
+_KEY_PREFIX = "sk-verbatim-"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where one episode's agent reaches the model. The key ends with the episode."""
+
+    base_url: str
+    api_key: str = field(repr=False)
+    model: str
+
+
+class AgentEnv(Env):
+    """Write `run`. Each call that it makes to the endpoint is a turn of the episode."""
+
+    def reset(self, task: Row) -> Any:
+        """It runs before `run`, and need not be written. What it returns is not used."""
+        return []
+
+    def run(self, task: Row, endpoint: Endpoint) -> Any:
+        """The reward, or a dict of named parts as `ToolEnv.score` gives. May be async."""
+        raise NotImplementedError(f"{type(self).__name__} needs a run(task, endpoint) method")
+
+
+def _new_key() -> str:
+    return _KEY_PREFIX + secrets.token_hex(24)
+
+
+def _without_keys(text: str) -> str:
+    """For text that may be printed or stored. An agent's error, for one, may quote its key."""
+    return re.sub(rf"{_KEY_PREFIX}[0-9a-f]+", "[key]", text)
+
+
+def _bypass_proxy(host: str) -> None:
+    """Clients obey HTTP_PROXY even for loopback, which would send each prompt and its key to the proxy."""
+    from urllib.request import getproxies_environment  # It is slow to import, and every run imports this file.
+
+    proxies = getproxies_environment()
+    if proxies.keys() & {"http", "all"} and proxies.get("no") != "*":
+        hosts = ",".join(filter(None, [proxies.get("no"), host]))
+        os.environ.update(no_proxy=hosts, NO_PROXY=hosts)
+
+
+# ---- Images in messages ----
+
+
+def is_image_part(part: Any) -> bool:
+    """transformers, OpenAI's two APIs and Qwen's data each write one differently."""
+    if not isinstance(part, dict):
+        return False
+    return part.get("type") in ("image", "image_url", "input_image") or ("image" in part and "type" not in part)
+
+
+def image_part(part: dict[str, Any]) -> dict[str, Any]:
+    """In the one form that is used here. Its image is None if the part only marks a place."""
+    sources = [part.get(key) for key in ("image", "image_url", "url", "path", "bytes")]
+    source = next((source for source in sources if source is not None), None)
+    if isinstance(source, dict) and "url" in source:
+        source = source["url"]
+    return {"type": "image", "image": source}
+
+
+def image_sources(messages: list[Message]) -> list[Any]:
+    """What each image of these messages is given as, in their order."""
+    sources: list[Any] = []
+    for message in messages:
+        sources += message.get("images") or ()  # Ollama keeps them beside the content.
+        content = message.get("content")
+        if isinstance(content, list):
+            sources += [image_part(part)["image"] for part in content if _is_image_in(message, part)]
+    return sources
+
+
+def _is_image_in(message: Message, part: Any) -> bool:
+    """A tool may return a list of records, one of whose keys happens to be "image"."""
+    return is_image_part(part) and ("type" in part or message.get("role") != "tool")

@@ -6,9 +6,9 @@ import re
 from fractions import Fraction
 
 from envs.base import Env, Message, Reply, Row, Step
-from envs.numerals import last_number
-from envs.products import factors, product_tasks
+from envs.multiply import factors, product_tasks
 from envs.tools import ToolEnv
+from verbatim.data.answers import last_number
 
 OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 MAX_EXPRESSION_CHARS = 200

@@ -12,8 +12,7 @@ import tempfile
 from contextlib import suppress
 from typing import IO, Any
 
-from envs.agent import AgentEnv, Endpoint
-from envs.base import Row
+from envs.base import AgentEnv, Endpoint, Row
 from verbatim.user_error import UserError
 
 _TAIL_BYTES = 64 * 1024  # Only the end of the program's output is read.

@@ -4,11 +4,10 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 
-from envs.answers import accepted_answers, boxed_answer
 from envs.base import Env, Message, Reply, Row, Step
-from envs.columns import check_prompt, prompt_of
-from envs.data import Rows
-from envs.numerals import last_value, quantity_of
+from verbatim.data.answers import accepted_answers, boxed_answer, last_value, quantity_of
+from verbatim.data.files import Rows
+from verbatim.data.rows import check_prompt, prompt_of
 from verbatim.user_error import UserError
 
 INSTRUCTION = 'Think step by step, then give the final answer after "####".'

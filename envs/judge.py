@@ -9,13 +9,12 @@ from contextlib import suppress
 from typing import Any
 
 from envs.base import Env, GroupInfo, Message, Reply, Row, Step
-from envs.columns import ANSWER_COLUMNS, check_prompt, find, prompt_of, reference_reply
-from envs.group_scoring import env_for_group, is_stepped_by_rollout
-from envs.messages import with_images_as_text
-from envs.numerals import last_number
-from envs.remote import request_json, without_key
 from episode import Episode
+from verbatim.data.answers import last_number
+from verbatim.data.rows import ANSWER_COLUMNS, check_prompt, find, prompt_of, reference_reply, with_images_as_text
+from verbatim.sampling.group_rewards import env_for_group, is_stepped_by_rollout
 from verbatim.user_error import UserError
+from verbatim.workers.remote import request_json, without_key
 
 INSTRUCTION = (
     "You grade a reply. The user's message is a JSON object with the conversation, the reply and perhaps a reference "

@@ -10,11 +10,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from envs.answers import accepted_answers
 from envs.base import Env, Message, Reply, Row, Step
-from envs.columns import check_prompt, prompt_of
-from envs.math_compare import gives_answer
-from envs.pool import Pool, WorkerDied
+from verbatim.data.answers import accepted_answers, gives_answer
+from verbatim.data.rows import check_prompt, prompt_of
+from verbatim.workers.processes import Pool, WorkerDied
 
 if importlib.util.find_spec("math_verify") is None:  # only the workers pay for importing it
     raise ModuleNotFoundError(name="math_verify")

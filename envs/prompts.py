@@ -1,7 +1,7 @@
 """Rows that hold only a prompt, for distillation."""
 
 from envs.base import Env, Message, Reply, Row, Step
-from envs.columns import prompt_of
+from verbatim.data.rows import prompt_of
 
 
 class Prompts(Env):

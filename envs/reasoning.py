@@ -8,7 +8,7 @@ import reasoning_gym
 from reasoning_gym.utils import extract_answer
 
 from envs.base import Env, Message, Reply, Row, Step
-from envs.columns import check_prompt, prompt_of
+from verbatim.data.rows import check_prompt, prompt_of
 from verbatim.user_error import UserError
 
 MAX_EVAL_TASKS = 500

@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 from skyrl_gym.envs.registration import registry
 
 from envs.base import Env, Message, Reply, Row, Step
-from envs.columns import find, prompt_of
+from verbatim.data.rows import find, prompt_of
 
 
 class SkyrlGym(Env):

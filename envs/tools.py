@@ -8,12 +8,12 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from envs.base import Env, Message, Reply, Step, ToolCall
-from envs.calls import call_from_async
-from envs.messages import image_part, is_image_part
+from envs.base import Env, Message, Reply, Step, ToolCall, image_part, is_image_part
 from verbatim.user_error import UserError
 
 CACHED_TOOLS = 256  # bounded, since a tool that is a closure keeps its episode's env alive
+
+in_worker = False  # It is true in a worker process.
 
 
 def tool_schema(tool: Callable[..., Any] | dict[str, Any]) -> dict[str, Any]:
@@ -196,3 +196,14 @@ def _refuse_unserved_schemas(env: Env) -> None:
             f'{type(env).__name__} shows the tool "{name}" as a schema, and nothing runs it. '
             "Give the env a method call_tool(name, arguments), or list a function in its place."
         )
+
+
+async def call_from_async(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a sync or async function. It gets a thread, except in a worker, whose loop no other episode needs."""
+    if in_worker:
+        result = function(*args, **kwargs)
+    else:
+        result = await asyncio.to_thread(function, *args, **kwargs)
+    if inspect.isawaitable(result):
+        return await result
+    return result

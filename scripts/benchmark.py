@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from benchmark_trainers import KV_CACHE_GIB, Measured, Workload, ours, serve, trl
 
 from envs.base import Row
-from envs.data import Rows
+from verbatim.data.files import Rows
 from verbatim.model_files import fetch, quiet_libraries
 from verbatim.run import shared_flags
 from verbatim.user_error import UserError, run_script

@@ -20,11 +20,11 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from chat_template import ChatTemplate
 from envs import AgentEnv, Endpoint, Env, Reply, Step
-from envs.tasks import Task
 from rollout import Job, RolloutConfig, collect
+from verbatim.data.tasks import Task
 from verbatim.model_files import fetch, load_tokenizer, quiet_libraries
 from verbatim.run.shared_flags import COUNT, make_parser
-from verbatim.sampling.engine_base import Engine, Requests, Samples
+from verbatim.sampling.engine import Engine, Requests, Samples
 from verbatim.user_error import run_script
 
 _QUESTION = "What is 23 times 47? Give only the number."

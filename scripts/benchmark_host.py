@@ -32,20 +32,18 @@ from transformers import PreTrainedTokenizerFast
 import train_grpo
 from chat_template import ChatTemplate
 from envs import Env, Message, Reply, Step
-from envs.tasks import Task
 from episode import Episode
 from rollout import Job, RolloutConfig, collect
 from update import Objective
-from verbatim.compact_ids import ID_BYTES, to_bytes
-from verbatim.compact_turns import from_rows, to_rows
+from verbatim.check import Stamp, check_versions, hash_ids
+from verbatim.compact import ID_BYTES, from_rows, to_bytes, to_rows
+from verbatim.data.tasks import Task
 from verbatim.hardware import host_peak_gib, keep_freed_memory
 from verbatim.run.log import RunLog, timed
 from verbatim.run.metrics import summarise
 from verbatim.run.shared_flags import COUNT, make_parser
-from verbatim.sampling.engine_base import Engine, Requests, Samples
-from verbatim.sampling.sampler import Sampler, Share
-from verbatim.stamp import Stamp, hash_ids
-from verbatim.training.checks import check_versions
+from verbatim.sampling.engine import Engine, Requests, Samples
+from verbatim.sampling.sampler import RankEpisodes, Sampler
 from verbatim.training.policy import Policy
 from verbatim.training.prefix_tree import MicroBatch
 from verbatim.training.sharding import ModelConfig
@@ -133,7 +131,7 @@ class _OneOfEight:
         self.arriving: list[bytes] = []
 
     def gather(self, value: Any) -> list[Any]:
-        if not isinstance(value, Share):
+        if not isinstance(value, RankEpisodes):
             return [value]
         pickles = [pickle.dumps(value), *self.arriving]
         self.arriving = []
@@ -229,11 +227,11 @@ def _measure_here(workload: Workload, episode_count: int) -> Result:
     start_gib = host_peak_gib()
     own, rollout_seconds = _play_own_share(workload, episode_count * workload.episodes_factor, ranks)
     for rank in range(1, _RANKS):
-        ranks.arriving.append(pickle.dumps(Share([_as_of_rank(episode, rank) for episode in own])))
+        ranks.arriving.append(pickle.dumps(RankEpisodes([_as_of_rank(episode, rank) for episode in own])))
 
     phases: dict[str, float] = {}
     with timed(phases, "gather"):
-        episodes = Sampler(ranks, Engine(ranks), None, 1.0, False, 1).gathered(Share(own))
+        episodes = Sampler(ranks, Engine(ranks), None, 1.0, False, 1).gathered(RankEpisodes(own))
         del own
     with timed(phases, "update"):
         check_versions(episodes, 0)

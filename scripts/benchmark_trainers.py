@@ -17,7 +17,7 @@ from typing import Any
 
 from envs import Env, Limits, Message, Reply, Step
 from envs.base import Row
-from envs.data import Rows
+from verbatim.data.files import Rows
 
 Measured = dict[str, float]
 KV_CACHE_GIB = 0.25
@@ -110,13 +110,15 @@ def ours(meter: Meter, args: Any, workload: Workload, data: str, out: str) -> No
     import train_grpo
     from chat_template import ChatTemplate
     from verbatim.run.log import RunLog
-    from verbatim.sampling import engine
+    from verbatim.sampling import collector
+    from verbatim.sampling.engine import Engine
+    from verbatim.sampling.vllm_engine import VllmEngine
 
     # With no stop ids, every reply is as long as the limit.
-    engine.ENGINES["vllm"] = lambda config, ranks: engine.VllmEngine(replace(config, stop_ids=[]), ranks)  # type: ignore[assignment]
+    collector.ENGINES["vllm"] = lambda config, ranks: VllmEngine(replace(config, stop_ids=[]), ranks)  # type: ignore[assignment]
     RunLog.step = lambda log, step, metrics, *rest: meter.end_step(metrics)  # type: ignore[method-assign]
     meter.time(train_grpo, "roll_out", "rollout", ends_phase=True)
-    meter.time(engine.Engine, "step", "engine")
+    meter.time(Engine, "step", "engine")
     for method in ("prompt", "appended", "parse"):
         meter.time(ChatTemplate, method, "template")
     train_grpo.main(_our_flags(args, workload, data, out))
@@ -154,7 +156,7 @@ def _our_flags(args: Any, workload: Workload, data: str, out: str) -> list[str]:
 
 
 def _rows_in_our_order(data: str, workload: Workload, step_count: int) -> list[Row]:
-    from envs.tasks import batch_positions
+    from verbatim.data.tasks import batch_positions
 
     rows = Rows(data)
     ordered = []

@@ -29,7 +29,7 @@ from verbatim.hardware import compute_dtype, peak_memory
 from verbatim.model_files import quiet_libraries, weight_files
 from verbatim.ranks import Ranks
 from verbatim.run.folder import read_metrics
-from verbatim.sampling.engine import VllmEngine
+from verbatim.sampling.vllm_engine import VllmEngine
 from verbatim.training import tree_attention
 from verbatim.training.policy import Policy
 from verbatim.training.sharding import ModelConfig

@@ -24,10 +24,8 @@ from report_tokens import TokenTexts, token_ids
 
 from episode import Episode
 from verbatim.model_files import quiet_libraries
-from verbatim.run.changes import flags_at
-from verbatim.run.folder import commit_to_resume, read_config, read_metrics, write_atomically
+from verbatim.run.folder import commit_to_resume, files_by_step, flags_at, read_config, read_metrics, write_atomically
 from verbatim.run.shared_flags import COUNT_OR_ALL, POSITIVE, make_parser
-from verbatim.step_files import files_by_step
 from verbatim.user_error import UserError, run_script
 
 _USUAL_MAX_MB = 20

@@ -12,8 +12,10 @@ from dataclasses import replace
 import pytest
 
 import train_grpo
-from verbatim.sampling import vllm_engine, vllm_weights
-from verbatim.sampling.engine import Engine, TransformersEngine, VllmEngine
+from verbatim.sampling import vllm_engine
+from verbatim.sampling.engine import Engine
+from verbatim.sampling.transformers_engine import TransformersEngine
+from verbatim.sampling.vllm_engine import VllmEngine
 from verbatim.training.policy import Policy
 
 ONE_TENSOR = "layers.1.self_attn.k_proj.weight"
@@ -125,13 +127,13 @@ def not_repacked_from_the_start(kind):
     """On a CPU, vLLM's own reload leaves a tied head stale, and experts in a layout that its kernel misreads."""
 
     def plant(patch):
-        repack = vllm_weights._repack
+        repack = vllm_engine._repack
 
         class Without:
             def __init__(self, model):
                 self.modules = lambda: [module for name, module in model.named_modules() if kind not in name]
 
-        patch.setattr(vllm_weights, "_repack", lambda model: repack(Without(model)))
+        patch.setattr(vllm_engine, "_repack", lambda model: repack(Without(model)))
 
     return plant
 

@@ -6,8 +6,8 @@ from tiny import make_tokenizer
 
 from chat_template import ChatTemplate
 from envs import Env, Step
-from envs.tasks import Task
 from rollout import Job, RolloutConfig, collect
+from verbatim.data.tasks import Task
 from verbatim.sampling.engine import Engine
 
 

@@ -9,15 +9,13 @@ import torch
 from faults import FAULTS, ONLY_ON_VLLM
 from hypothesis import given
 from hypothesis import strategies as st
-from test_tree import placed, random_turns
+from test_prefix_tree import placed, random_turns
 from tiny import plain_logprobs
 from transformers import AutoModelForCausalLM
 
 from episode import Episode, Turn
 from update import Objective, Optimizer, update_policy
-from verbatim.sampling.receipt import Receipt
-from verbatim.stamp import Stamp
-from verbatim.training.context_check import find_faults
+from verbatim.check import Stamp, WeightFingerprints, find_faults
 from verbatim.training.policy import Policy
 from verbatim.training.prefix_tree import build_paths, deal, pack
 from verbatim.training.sharding import ModelConfig
@@ -167,7 +165,7 @@ def test_a_receipt_shows_a_change_in_the_last_bit_of_any_one_weight(size):
     weights = torch.randn(size + 1, generator=torch.Generator().manual_seed(0)).bfloat16()[1:]
 
     def receipt_of(tensor):
-        receipt = Receipt(torch.bfloat16)
+        receipt = WeightFingerprints(torch.bfloat16)
         receipt.note("weight", tensor)
         return receipt
 

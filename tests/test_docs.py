@@ -65,7 +65,8 @@ def test_the_forks_train(tiny_model, tmp_path, monkeypatch):
     ):
         monkeypatch.setattr(module, table, dict(vars(module)[table]))
         exec(code, dict(vars(module)))
-    old, new = (line[1:] for line in blocks("forking.md", "diff")[0].splitlines())
+    diff = blocks("forking.md", "diff")[0].splitlines()
+    old, new = ("\n".join(line[1:] for line in diff if line[0] != other) for other in "+-")
     source = inspect.getsource(rollout.play)
     assert old in source or new in source
     forked = dict(vars(rollout))

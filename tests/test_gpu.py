@@ -4,7 +4,7 @@ import pytest
 import runs
 import torch
 from runs import finish, flags, metrics, start
-from test_tree import ON_TREE, assert_matches_plain_passes, placed, random_turns
+from test_prefix_tree import ON_TREE, assert_matches_plain_passes, placed, random_turns
 
 from verbatim.training import tree_attention
 from verbatim.training.policy import Policy

@@ -17,28 +17,31 @@ from pathlib import Path
 
 import pytest
 import runs
+from test_layout import FILES
 from tiny import ROOT
 
-from envs import numerals
 from verbatim import old_names
+from verbatim.data import answers
+from verbatim.sampling.collector import Collector
 from verbatim.user_error import UserError
 
 TOP_LEVEL = set("advantages chat_template checkpoint episode losses rollout train_grpo train_sft update".split())
-RELEASED = [*json.loads((ROOT / "tests" / "release" / "surface.json").read_text())["top_level"], "envs.numbers"]
+FIRST, SECOND = (json.loads((ROOT / "tests" / name / "surface.json").read_text()) for name in ("release", "release_2"))
+RELEASED = list(dict.fromkeys([*FIRST["top_level"], "envs.numbers", *SECOND["imports"]]))
 PIP_OPTIONS = "--quiet --no-deps --no-build-isolation --no-index --disable-pip-version-check".split()
 LONG = pytest.mark.long
 
 # Each name is imported in a fork of a process that has imported nothing of the project, so torch loads only once.
 FIRST_IMPORTS = """
 import importlib, json, os, sys
-import torch, transformers
+import torch, transformers.modeling_utils, transformers.processing_utils, torch.distributed.fsdp, openai
 
 assert "verbatim" not in sys.modules
 for old, new in json.loads(sys.argv[1]).items():
     if os.fork() == 0:
         module = importlib.import_module(old)
         assert module is importlib.import_module(new) and module.__spec__.name == new, old
-        print(module.__file__, flush=True)
+        print(module.__file__.removesuffix(".py").removesuffix("/__init__"), flush=True)
         os._exit(0)
     assert os.wait()[1] == 0, old
 """
@@ -140,7 +143,34 @@ def test_each_released_name_is_its_new_module_as_a_first_import(source, installs
     names = [name for name in RELEASED if name in TOP_LEVEL or not (ROOT / f"{name}.py").exists()]
     new_names = {name: old_names._NEW_NAMES.get(name, name) for name in names}
     files = installed.run(tmp_path, "python", "-c", FIRST_IMPORTS, json.dumps(new_names)).splitlines()
-    assert files == [f"{installed.code}/{name.replace('.', '/')}.py" for name in new_names.values()]
+    assert files == [f"{installed.code}/{name.replace('.', '/')}" for name in new_names.values()]
+
+
+EVERY_NAME = """
+import functools, importlib, json, sys
+
+count = 0
+for file in sys.argv[1:]:
+    surface = json.load(open(file))
+    for module in [*surface["top_level"], *surface.get("imports", ())]:
+        for name in [*surface["modules"][module], *dict(surface.get("imports", {}).get(module, ()))]:
+            functools.reduce(getattr, name.split("."), importlib.import_module(module))
+            count += 1
+print(count)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["clone", *PIP_SOURCES])
+def test_every_name_of_both_releases_is_found(source, installs, tmp_path):
+    surfaces = [ROOT / "tests" / name / "surface.json" for name in ("release", "release_2")]
+    assert int(installs(source).run(tmp_path, "python", "-c", EVERY_NAME, *surfaces)) > 2000
+
+
+def test_a_star_import_brings_the_names_that_have_moved():
+    names = {}
+    exec("from rollout import *", names)
+    assert names["Collector"] is Collector and "play" in names
 
 
 @pytest.mark.slow
@@ -220,14 +250,14 @@ def test_a_file_in_envs_runs_as_a_script(installs, tmp_path):
 
 def test_no_file_in_envs_or_scripts_hides_a_standard_module():
     names = {file.stem for folder in ("envs", "scripts") for file in ROOT.glob(f"{folder}/*.py")}
-    assert "numerals" in names
+    assert "gsm8k" in names
     assert not names & sys.stdlib_module_names
 
 
 def test_last_number_imports_from_its_released_place():
     from envs.numbers import last_number
 
-    assert last_number is numerals.last_number
+    assert last_number is answers.last_number
 
 
 def test_a_pickle_of_the_release_loads():
@@ -235,11 +265,11 @@ def test_a_pickle_of_the_release_loads():
     stored = b"(lp0\ncuser_error\nUserError\np1\n(Vno\np2\ntp3\nRp4\nacenvs.numbers\nlast_number\np5\na."
     error, function = pickle.loads(stored)
     assert type(error) is UserError and str(error) == "no"
-    assert function is numerals.last_number
+    assert function is answers.last_number
 
 
 def test_the_nine_top_level_modules_are_packaged():
     packaged = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["py-modules"]
     assert set(packaged) >= TOP_LEVEL
     assert [name for name in packaged if not (ROOT / f"{name}.py").is_file()] == []
-    assert set(RELEASED) - TOP_LEVEL == old_names._NEW_NAMES.keys()
+    assert set(RELEASED) - FILES.keys() == old_names._NEW_NAMES.keys()

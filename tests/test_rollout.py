@@ -13,9 +13,9 @@ from tiny import make_tokenizer
 
 import rollout
 from chat_template import ChatTemplate
-from envs import Env, Step
-from envs.tasks import Task
+from envs import Env, Limits, Step
 from episode import Episode, Request
+from verbatim.data.tasks import Task
 from verbatim.run.metrics import summarise, summarise_evaluation
 from verbatim.sampling.scheduler import Scheduler
 
@@ -236,3 +236,20 @@ def test_evaluation_gives_a_standard_error_pass_at_k_and_results_by_env():
     expected = {"reward": 0.5, "reward_stderr": 0.25 / math.sqrt(3), "pass@1": 1 / 3, "pass@2": 0.5, "pass@4": 2 / 3}
     expected |= {"env/a/pass@2": 0.75, "env/b/reward": 0.5, "env/b/pass@4": 0}
     assert {name: found[f"eval/{name}"] for name in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("limits", "lengths", "stop_reason"),
+    [
+        (Limits(max_turns=2, max_turn_tokens=1), [1, 1], "max_turns"),
+        (Limits(max_turns=9, max_turn_tokens=9), [2, 2, 2], "max_turns"),
+        (Limits(max_context_tokens=5), [], "context"),
+        ({"an env's own": "attribute"}, [2, 2, 2], "max_turns"),
+        (Limits(max_turns=0), [], "error"),
+    ],
+)
+def test_an_env_can_lower_its_limits_and_cannot_raise_them(limits, lengths, stop_reason):
+    env = Observes(*["More"] * 9)
+    env.limits = limits
+    episode = play(env, max_turns=3, max_turn_tokens=2)
+    assert ([len(turn.sampled_ids) for turn in episode.turns], episode.stop_reason) == (lengths, stop_reason)

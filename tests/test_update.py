@@ -1,10 +1,13 @@
+import math
+
 import pytest
 import torch
 from gradients import assert_a_nan_skips_the_step, assert_gradient_is_the_plain_one, make_batch
+from pytest import approx
 from tiny import plain_logprobs
 from transformers import AutoModelForCausalLM
 
-from update import Objective, Optimizer, update_policy
+from update import Objective, Optimizer, lr_factor, update_policy
 from verbatim.training.policy import Policy
 from verbatim.training.sharding import ModelConfig
 from verbatim.user_error import UserError
@@ -101,3 +104,15 @@ def test_two_gspo_steps_equal_the_papers_sequence_form(budget, tiny_model, ranks
         optimizer.step()
         optimizer.zero_grad()
     torch.testing.assert_close(snapshot(policy), dict(plain.named_parameters()), atol=1e-7, rtol=0)
+
+
+ROOT_HALF = math.sqrt(0.5)
+
+
+def test_learning_rate_schedules():
+    def factors(schedule):
+        return [lr_factor(step, 6, 2, schedule) for step in range(1, 7)]
+
+    assert factors("constant") == [0.5, 1, 1, 1, 1, 1]
+    assert factors("linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert factors("cosine") == approx([0.5, 1, 1, (1 + ROOT_HALF) / 2, 0.5, (1 - ROOT_HALF) / 2])

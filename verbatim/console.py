@@ -1,6 +1,10 @@
-"""Printing for the person who watches a run."""
+"""What the person who watches a run sees: messages, and the progress of a rollout."""
 
 import os
+import sys
+import time
+from types import FrameType
+from typing import Any
 
 from tqdm import tqdm
 
@@ -16,3 +20,65 @@ def _shown(character: str) -> str:
     if character.isprintable() or character in "\n\t":
         return character
     return repr(character)[1:-1]
+
+
+def is_debugging() -> bool:
+    """Whether any thread waits inside pdb, or a debugger built on it. No timeout or bar may disturb its user."""
+    if "pdb" not in sys.modules:
+        return False
+    for innermost in sys._current_frames().values():
+        frame: FrameType | None = innermost
+        while frame is not None:
+            if frame.f_code.co_name == "interaction" and frame.f_globals.get("__name__") == "pdb":
+                return True
+            frame = frame.f_back
+    return False
+
+
+_BAR_SECONDS = 0.5
+_LINE_SECONDS = 60.0
+
+
+class Progress:
+    """How far a `Scheduler`'s rollout has come: a bar on a terminal, and an occasional line in a log file.
+
+    Call `update` after each poll. It counts this rank's own episodes, and only rank 0 shows it.
+    """
+
+    def __init__(self, scheduler: Any, engine_count: int = 1) -> None:
+        self._scheduler = scheduler
+        self._title = "rollout" if engine_count == 1 else f"rollout, engine 1 of {engine_count}"
+        self._is_shown = os.environ.get("RANK", "0") == "0"
+        self._is_terminal = sys.stderr.isatty()
+        self._bar: Any = None
+        self._start = self._last_shown = time.monotonic()
+        self._before = scheduler.counts()
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def update(self) -> None:
+        now = time.monotonic()
+        interval = _BAR_SECONDS if self._is_terminal else _LINE_SECONDS
+        if not self._is_shown or now - self._last_shown < interval:
+            return
+        self._last_shown = now
+        if is_debugging():
+            return  # The bar would write over the debugger's prompt.
+        counts = self._scheduler.counts()
+        done = counts.done - self._before.done
+        rate = max(0, counts.tokens - self._before.tokens) / (now - self._start)
+        text = f"{self._title}: {done} done, {counts.running} running, {counts.queued} queued, {rate:,.0f} tokens/s"
+        if not self._is_terminal:
+            say(text)
+            return
+        total = done + counts.running + counts.queued
+        if self._bar is None:
+            self._bar = tqdm(desc=text, total=total, bar_format="{desc} |{bar}|", leave=False)
+        self._bar.total = total
+        self._bar.n = done
+        self._bar.set_description_str(text)

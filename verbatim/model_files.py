@@ -1,20 +1,30 @@
-"""Finding a model's files, and writing a Hugging Face folder. Neither holds the weights in memory."""
+"""A model's files: finding them, checking them, and writing new ones. None of this holds the weights in memory."""
 
+import hashlib
 import json
 import logging
 import os
+import re
 import shlex
+import shutil
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from verbatim.model_checks import check_config_unquantized, check_small_files, check_weights, damaged, read_json
+from safetensors import SafetensorError, safe_open
+
+from verbatim.console import say
 from verbatim.user_error import UserError, first_line
+from verbatim.workers.loading import in_start_folder
 
 if TYPE_CHECKING:
     import torch
+
+    from verbatim.ranks import Ranks
 
 # The configuration, the tokenizer, the chat template, and a multimodal model's processor.
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -236,3 +246,297 @@ def write_weights(folder: Path, weights: Iterable[tuple[str, "torch.Tensor"]]) -
     flush(next_file())
     index = {"metadata": {"total_size": total_bytes}, "weight_map": file_of}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+# ---- Refusing files that are damaged, and weights that are quantized ----
+
+_LFS_POINTER_START = b"version https://git-lfs"
+# Only files that get read are checked. A folder may hold others, such as another trainer's log.
+_SETTINGS_FILES = [
+    "config.json",
+    "generation_config.json",
+    "*processor_config.json",
+    "chat_template.*",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+]
+_VOCABULARY_FILES = ["tokenizer.model", "vocab.*", "merges.txt"]  # These are read if there is no tokenizer.json.
+
+
+def check_small_files(folder: Path) -> None:
+    patterns = list(_SETTINGS_FILES)
+    if not (folder / "tokenizer.json").exists():
+        patterns += _VOCABULARY_FILES
+    for pattern in patterns:
+        for file in sorted(folder.glob(pattern)):
+            if file.suffix == ".json":
+                read_json(file)
+            else:
+                _check_downloaded(file)
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    _check_downloaded(file)
+    try:
+        content = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise damaged(file, first_line(error)) from None
+    if not isinstance(content, dict):
+        raise damaged(file, "it holds no JSON object")
+    return content
+
+
+def check_config_unquantized(name: str, config: dict[str, Any]) -> None:
+    """`config` is the content of config.json. A multimodal model may have the setting in its `text_config`."""
+    quantization = config.get("quantization_config")
+    if quantization:
+        method = quantization.get("quant_method", "it has a quantization_config")
+        raise _quantized(name, method)
+    for part in config.values():
+        if isinstance(part, dict):
+            check_config_unquantized(name, part)
+
+
+def check_weights(name: str, file: Path) -> None:
+    """Reads only the header, which also says how long the file must be."""
+    _check_downloaded(file)
+    try:
+        with safe_open(file, "numpy") as tensors:
+            dtypes = {key: tensors.get_slice(key).get_dtype() for key in tensors.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise damaged(file, first_line(error)) from None
+    for key, dtype in dtypes.items():
+        if _is_quantized(key, dtype):
+            raise _quantized(name, f"{key} is {dtype}")
+
+
+def _is_quantized(key: str, dtype: str) -> bool:
+    if dtype.startswith(("F8", "F6", "F4")):
+        return True
+    # GPTQ packs `qweight` into integers, and gpt-oss `down_proj_blocks`. Other integers are no sign of quantizing:
+    # BERT stores `position_ids`, and Pythia a mask named `bias`.
+    last_part = key.rpartition(".")[2]
+    is_weight = "weight" in last_part or last_part.endswith("_blocks")
+    return is_weight and dtype.startswith(("I", "U"))
+
+
+def _quantized(name: str, evidence: str) -> UserError:
+    fix = "Use the bf16 model that it was made from."
+    if evidence == "mxfp4":  # gpt-oss is published in no other form.
+        fix = (
+            "Use a bf16 copy. To make one, load it in transformers with "
+            "from_pretrained(..., quantization_config=Mxfp4Config(dequantize=True)), "
+            "then write it with save_pretrained(..., save_original_format=False), and its tokenizer beside it."
+        )
+    return UserError(f"{name} is quantized ({evidence}), and only unquantized weights can be loaded. {fix}")
+
+
+def _check_downloaded(file: Path) -> None:
+    try:
+        with file.open("rb") as stream:
+            start = stream.read(len(_LFS_POINTER_START))
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror}. {_how_to_replace(file)}") from None
+    if start == _LFS_POINTER_START:
+        raise UserError(
+            f"{file} is a Git LFS pointer, not the file itself. "
+            "Run `git lfs install && git lfs pull` in the clone that it came from."
+        )
+
+
+def damaged(file: Path, cause: str) -> UserError:
+    return UserError(f"{file} is cut short or damaged ({cause}). {_how_to_replace(file)}")
+
+
+def _how_to_replace(file: Path) -> str:
+    """The Hub's cache keeps a file as models--OWNER--NAME/snapshots/COMMIT/FILE."""
+    snapshot = file.absolute().parent
+    repository = snapshot.parent.parent.name
+    if snapshot.parent.name != "snapshots" or not repository.startswith("models--"):
+        return "Copy or download it again."
+    name = repository.removeprefix("models--").replace("--", "/")
+    return f"Download it again: hf download {name} {file.name} --revision {snapshot.name} --force-download"
+
+
+# ---- The version of a model that a run began with, which all ranks, a resume and an export must use ----
+
+_LONG_READ_BYTES = 2 * 2**30
+
+
+@dataclass
+class Revision:
+    commit: str | None = None  # on the Hub; None for a local folder
+    weights_sha256: str | None = None  # None if the weights are not loaded here, as with a pool of reward models
+
+    def has_other_weights(self, other: "Revision") -> bool:
+        if self.weights_sha256 is None or other.weights_sha256 is None:
+            return False
+        return self.weights_sha256 != other.weights_sha256
+
+
+@dataclass
+class ModelSource:
+    """A model that a flag names, and where its files are."""
+
+    name: str  # as the user gave it
+    folder: Path
+    has_weights: bool
+    commit: str | None = None  # on the Hub; None for a local folder
+
+    @classmethod
+    def fetch(cls, ranks: "Ranks", name: str, commit: str | None, weights: bool = True) -> "ModelSource":
+        """Rank 0 goes first, and the others take its commit: another node's cache may hold another as the newest."""
+
+        def at(commit: str | None) -> "ModelSource":
+            with in_start_folder():
+                folder = fetch(name, weights, commit)
+                if folder == Path(name):
+                    return cls(name, folder.absolute(), weights)
+                return cls(name, folder.absolute(), weights, folder.name)  # The cache names a folder for its commit.
+
+        on_main = ranks.on_main(lambda: at(commit))
+        if ranks.is_main:
+            return on_main
+        return at(on_main.commit)
+
+    def revision(self, ranks: "Ranks") -> Revision:
+        """Every rank must call this. One on each node reads the weights, since a node may have its own copy."""
+        if not self.has_weights:
+            return Revision(self.commit)
+        is_first_on_node = ranks.rank % ranks.per_node == 0
+        own = self._hash_weights() if is_first_on_node else None
+        hashes = set(ranks.gather(own)) - {None}
+        if len(hashes) > 1:
+            raise UserError(f"{self.name} holds other weights on one node than on another. Copy it to each again.")
+        return Revision(self.commit, hashes.pop())
+
+    def _hash_weights(self) -> str:
+        """It depends on the content alone, so a copy of the folder has the same hash."""
+        files = weight_files(self.folder)
+        total_bytes = sum(file.stat().st_size for file in files)
+        if total_bytes > _LONG_READ_BYTES:
+            say(f"hashing the weights of {self.name} ({total_bytes / 2**30:.0f} GiB)")
+        with ThreadPoolExecutor() as threads:
+            return hashlib.sha256(b"".join(threads.map(_hash_file, files))).hexdigest()
+
+
+def _hash_file(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").digest()
+
+
+def check_same_weights(name: str, began_with: Revision, now: Revision, needed_by: str | None) -> None:
+    """`needed_by` names what reads these weights. With None, a checkpoint replaces them, so a change is only noted."""
+    if not began_with.has_other_weights(now):
+        return
+    change = f"{name} holds other weights than the run began with"
+    if needed_by:
+        raise UserError(f"{change}, and {needed_by} depends on them. Restore them, or start a new run.")
+    say(f"warning: {change}. The checkpoint replaces all that are trained, but any frozen ones are now these.")
+
+
+# ---- Models that hold a vision or audio tower beside their language model, which alone is trained ----
+
+_PROCESSOR_FILES = "*processor_config.json"
+
+
+def is_multimodal(config: Any) -> bool:
+    return config.get_text_config() is not config
+
+
+def can_take_images(config: Any) -> bool:
+    """Whether transformers has a backbone for it that holds a tower and takes that tower's features."""
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_MAPPING
+
+    backbone = MODEL_MAPPING.get(type(config), None)
+    with_head = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    return with_head not in (None, backbone) and hasattr(backbone, "get_image_features")
+
+
+def auto_class(folder: Path) -> Any:
+    """Of some checkpoints, such as Qwen3.5's, the usual class would load only the text part. Others lack that class."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    config = load_config(folder)
+    lacks_usual_class = type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    if is_multimodal(config) and (lacks_usual_class or can_take_images(config)):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def tower_modules(model: Any) -> list[Any]:
+    """The modules that are no part of the language model. A projector is among them."""
+    if not is_multimodal(model.config):
+        return []
+    decoder = model.get_decoder()
+    return [child for child in model.base_model.children() if decoder not in child.modules()]
+
+
+def tower_names(model: Any) -> tuple[str, ...]:
+    """The prefixes of those modules' weights."""
+    towers = tower_modules(model)
+    return tuple(f"{name}." for name, module in model.named_modules() if module in towers)
+
+
+def name_in_checkpoints(name: str, config: Any) -> str:
+    """Where transformers has a class for the text part alone, runs were first stored under that class's names."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    text_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if is_multimodal(config) and text_class and text_class.config_class is not type(config):
+        return re.sub(r"(language|text)_model\.", "", name, count=1)
+    return name
+
+
+class StoredLayout:
+    """How a multimodal checkpoint names its tensors, which depends on the class and the library that saved it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, Path] = {}  # By the name of a tensor.
+        for file in weight_files(folder):
+            with safe_open(file, "pt") as opened:
+                self._files.update(dict.fromkeys(opened.keys(), file))
+        self._stored_prefixes = {_part_of(name): _prefix_of(name) for name in self._files}
+
+    def stored_name(self, name: str) -> str:
+        prefix = _prefix_of(name)
+        return self._stored_prefixes.get(_part_of(name), prefix) + name.removeprefix(prefix)
+
+    def tensors_beside(self, names: list[str]) -> Iterator[tuple[str, "torch.Tensor"]]:
+        """The stored tensors of every part of the model to which none of `names` belongs."""
+        known_parts = {_part_of(name) for name in names}
+        for name, file in self._files.items():
+            if _part_of(name) not in known_parts:
+                with safe_open(file, "pt") as opened:
+                    yield name, opened.get_tensor(name)
+
+    def write_configs(self, folder: Path) -> None:
+        """The whole model's configuration, marked as fp32 like the trained weights, and its processor's."""
+        config = load_config(self._folder)
+        for part in [config, *(getattr(config, name) for name in config.sub_configs)]:
+            if part is not None:
+                part.dtype = "float32"
+        config.save_pretrained(folder)
+        for file in self._folder.glob(_PROCESSOR_FILES):
+            shutil.copyfile(file, folder / file.name)
+
+
+def _prefix_of(name: str) -> str:
+    """The start of a tensor's name that only says how models are nested.
+
+    Gemma 3 stores "language_model.model.norm.weight", Qwen3.5 "model.language_model.norm.weight", and a model of text
+    alone "model.norm.weight".
+    """
+    prefix = ""
+    for word in name.split("."):
+        if word not in ("model", "language_model"):
+            break
+        prefix += f"{word}."
+    return prefix
+
+
+def _part_of(name: str) -> str:
+    """The first word after that prefix, such as "layers", "lm_head" or "vision_tower"."""
+    return name.removeprefix(_prefix_of(name)).partition(".")[0]

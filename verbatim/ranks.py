@@ -14,8 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from verbatim.hardware import refuse_unusable_gpus
-from verbatim.signals import catch_stop_signals
-from verbatim.user_error import UserError
+from verbatim.user_error import UserError, catch_stop_signals
 
 T = TypeVar("T")
 

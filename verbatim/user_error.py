@@ -1,12 +1,15 @@
-"""Errors that the user can fix, and how a script ends on one."""
+"""How a run ends early: on an error that the user can fix, on a failed check, or on a signal."""
 
 import argparse
 import os
+import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NoReturn
 
 EXIT_GRACE_SECONDS = 10
 
@@ -66,3 +69,71 @@ def run_script(main: Callable[[], int | None]) -> NoReturn:
     watchdog.daemon = True
     watchdog.start()
     sys.exit(status)
+
+
+# ---- Stopping with all ranks in step, so that they can still save together ----
+
+
+class Interrupted(Exception):
+    """A signal asked the run to stop."""
+
+
+class RolloutFailed(UserError):
+    """Most of a rollout's episodes failed, or its reward model did. It is raised on all ranks alike."""
+
+    episodes: Sequence[Any] = ()
+
+
+class CheckFailed(UserError):
+    """The trainer would not train what was sampled. It is raised on all ranks alike."""
+
+
+@contextmanager
+def failing_together(ranks: Any) -> Iterator[None]:
+    """An error in this block on one rank is raised on all. The block itself must not wait for all ranks."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        ranks.gather(f"{type(error).__name__}: {first_line(error)}")
+        raise
+    for rank, failure in enumerate(ranks.gather(None)):
+        if failure:
+            raise UserError(f"rank {rank} failed with {failure}")
+
+
+# ---- Catching the signals that ask a run to stop, in this process and not in the children that an env forks ----
+
+_Handler = Callable[[int, FrameType | None], object]
+
+_USUAL_HANDLERS: dict[int, _Handler | signal.Handlers] = {
+    signal.SIGTERM: signal.SIG_DFL,
+    signal.SIGUSR1: signal.SIG_DFL,
+    signal.SIGINT: signal.default_int_handler,
+}
+_installed: dict[int, _Handler] = {}
+_forking_thread = threading.local()
+
+
+def catch_stop_signals(handler: _Handler) -> None:
+    for number in _USUAL_HANDLERS:
+        signal.signal(number, handler)
+        _installed[number] = handler
+
+
+def _hold_signals() -> None:
+    """Otherwise a terminate() that follows the fork at once would reach our handler in the child, and be lost."""
+    _forking_thread.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _installed)
+
+
+def _release_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking_thread.mask)
+
+
+def _restore_usual_handlers() -> None:
+    for number, handler in _installed.items():
+        if signal.getsignal(number) is handler:
+            signal.signal(number, _USUAL_HANDLERS[number])
+    _release_signals()
+
+
+os.register_at_fork(before=_hold_signals, after_in_parent=_release_signals, after_in_child=_restore_usual_handlers)

@@ -3,23 +3,25 @@
 import argparse
 import json
 import math
+import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from envs.base import image_sources
 from episode import Episode
-from verbatim.atomic import append_whole, write_atomically
 from verbatim.console import say
 from verbatim.ranks import Ranks
-from verbatim.run.folder import RunFolder, read_metrics
-from verbatim.run.spread import spread_of
-from verbatim.run.wandb_log import WandbLog, pictures_of
-from verbatim.step_files import files_by_step
+from verbatim.run.folder import RunFolder, append_whole, files_by_step, read_metrics, write_atomically
+from verbatim.run.metrics import grouped
+from verbatim.run.shared_flags import completed
+from verbatim.user_error import first_line
 
 # The metrics in the console's line, each with its label and its format.
 HEADLINE = {
@@ -67,8 +69,9 @@ class RunLog:
     """
 
     def __init__(self, folder: RunFolder | None, args: argparse.Namespace, ranks: Ranks, done: int = 0) -> None:
-        self.steps = getattr(args, "steps", 0)  # rollout.py has no steps
-        self.episode_limit = getattr(args, "log_episodes", 0)  # a negative limit keeps all
+        args = completed(args)
+        self.steps = args.steps
+        self.episode_limit = args.log_episodes  # a negative limit keeps all
         self.done = done
         self.path: Path | None = None  # None where nothing is written
         self.rows: dict[int, dict[str, Any]] = {}  # by step
@@ -202,3 +205,114 @@ def _episode_lines(episodes: Sequence[Episode]) -> Iterator[str]:
 
 def _as_lines(rows: Iterable[dict[str, Any]]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+_EXTREMES = 3
+
+
+def spread_of(episodes: Sequence[Episode], limit: int) -> Sequence[Episode]:
+    """The worst, the best and one that failed, and then one each from tasks that are evenly spaced.
+
+    The tasks do not depend on the rewards, so each evaluation logs the same ones. A negative limit keeps all.
+    """
+    if limit < 0 or len(episodes) <= limit:
+        return episodes
+    usable = sorted((episode for episode in episodes if episode.usable), key=lambda episode: episode.reward)
+    failed = [episode for episode in episodes if episode.failed]
+    extremes = usable[:1] + usable[-1:] + failed[:1]
+
+    groups = list(grouped(episodes).values())
+    count = min(len(groups), max(1, limit - _EXTREMES))
+    spaced = [groups[index * len(groups) // count] for index in range(count)]
+    # Each group's first episode comes before any group's second.
+    in_turn = chain((group[0] for group in spaced), *zip_longest(*groups))
+    chosen = {id(episode): episode for episode in chain(extremes, in_turn) if episode is not None}
+    return list(chosen.values())[:limit]
+
+
+# ---- Weights & Biases. It is a copy of what the run folder holds, so no failure of it stops a run ----
+
+TABLE_EPISODES = 8
+TIMEOUT_SECONDS = 30
+
+
+def pictures_of(episode: Episode) -> list[Any]:
+    """Those that it holds whole. An episode that was read from a file has only their hashes."""
+    return [source for source in image_sources(episode.messages) if hasattr(source, "file_name")]
+
+
+class WandbLog:
+    def __init__(self, project: str, folder: Path, config: dict[str, Any], say: Callable[[str], None]) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("WANDB_SILENT", "true")
+        import wandb
+
+        self.wandb = wandb
+        self.say = say
+        self.warned = False
+        self.run: Any = None
+        timeout = float(os.environ.get("WANDB_INIT_TIMEOUT", TIMEOUT_SECONDS))
+        for mode in (None, "offline"):  # first as the user has set wandb up, and then without its server
+            try:
+                self._start(project, folder, config, mode, timeout)
+                break
+            except Exception as error:
+                how = " offline" if mode else ""
+                say(f"warning: wandb did not start{how}: {first_line(error)}")
+                self._attempt(wandb.teardown)  # its service still holds the run's id
+
+    def _start(self, project: str, folder: Path, config: dict[str, Any], mode: Any, timeout: float) -> None:
+        self.run = self.wandb.init(
+            project=project,
+            id=config["id"],
+            name=folder.resolve().name,
+            dir=folder,
+            config={**config["flags"], "git_commit": config["git_commit"]},
+            resume="allow",
+            mode=mode,
+            settings=self.wandb.Settings(console="off", init_timeout=timeout, finish_timeout=TIMEOUT_SECONDS),
+        )
+        # Plot against our own step, because wandb's may not go back, and a resumed run does.
+        self.run.define_metric("*", step_metric="step")
+        if self.run.url:
+            self.say(f"wandb: {self.run.url}")
+        else:
+            self.say(f"wandb: offline; upload with: wandb sync {Path(self.run.dir).parent}")
+
+    def log(self, row: dict[str, Any], episodes: Sequence[Episode], eval_episodes: Sequence[Episode]) -> None:
+        def send() -> None:
+            tables = {}
+            if episodes:
+                tables["episodes/train"] = self._table(row["step"], episodes)
+            if eval_episodes:
+                tables["episodes/eval"] = self._table(row["step"], eval_episodes)
+            self.run.log(row | tables)
+
+        if self.run:
+            self._attempt(send)
+
+    def finish(self, failed: bool) -> None:
+        if self.run:
+            self._attempt(lambda: self.run.finish(exit_code=int(failed)))
+
+    def _attempt(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            if not self.warned:
+                self.say(f"warning: wandb failed, and the run goes on: {first_line(error)}")
+            self.warned = True
+
+    def _table(self, step: int, episodes: Sequence[Episode]) -> Any:
+        rows = []
+        episodes = spread_of(episodes, TABLE_EPISODES)
+        for e in episodes:
+            turn_rewards = json.dumps([turn.reward for turn in e.turns])
+            rows.append([step, e.env, e.group, e.reward, turn_rewards, e.stop_reason, e.transcript()])
+        columns = ["step", "env", "group", "reward", "turn_rewards", "stop_reason", "conversation"]
+        pictures = [pictures_of(episode) for episode in episodes]
+        if any(pictures):
+            columns.append("images")
+            for row, own in zip(rows, pictures, strict=True):
+                row.append([self.wandb.Image(picture.pixels(), caption=str(picture)) for picture in own] or None)
+        return self.wandb.Table(columns=columns, data=rows)

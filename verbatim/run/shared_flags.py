@@ -7,50 +7,54 @@ import argparse
 import ast
 import json
 import math
+import os
 import re
+import shlex
 import sys
 from collections.abc import Callable
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NoReturn
 
-from envs.loading import BUILT_IN
-from envs.mixing import as_list
 from verbatim.console import say
-from verbatim.defaults import MAX_RUNNING_EPISODES
-from verbatim.run import flag_words
+from verbatim.data.tasks import as_list
+from verbatim.sampling.scheduler import MAX_RUNNING_EPISODES
 from verbatim.templates.reply_parser import TOOL_FORMATS
 from verbatim.user_error import UserError
+from verbatim.workers.loading import BUILT_IN
 
 # This is only compared with, and `inf` is how a user lifts the limit.
 _MAY_BE_INFINITE = {"max_logprob_gap"}
 
 
 class _Flags(argparse.Namespace):
-    """Parsed flags that also know their defaults. Those are in a slot, so `vars` lists only the flags."""
+    """A script's flags. One that the script lacks reads as turned off, and `vars` lists only those that it has."""
 
     __slots__ = ("defaults",)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _ABSENT:
+            raise AttributeError(f"there is no flag --{name.replace('_', '-')}")
+        return _ABSENT[name]
 
 
 class Parser(argparse.ArgumentParser):
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        if namespace is None:
-            namespace = _Flags()
-            namespace.defaults = self._plain_defaults
+        defaults = self._plain_defaults
         already_shown = set(self._notes)  # A preset takes a second parse.
         try:
-            words = flag_words.with_files_read(
-                sys.argv[1:] if args is None else list(args), self._option_string_actions
-            )
+            words = with_files_read(sys.argv[1:] if args is None else list(args), self._option_string_actions)
         except ValueError as error:
             self.error(str(error))
-        words, cleared = flag_words.in_usual_spelling(words, self._option_string_actions)
+        words, cleared = in_usual_spelling(words, self._option_string_actions)
         parsed = super().parse_args(words, namespace)
         vars(parsed).update(cleared)
-        flag_words.place_trial(parsed)
+        place_trial(parsed)
         self._refuse_non_finite(parsed)
         for note in sorted(self._notes - already_shown):
             say(f"note: {note}")
-        return parsed
+        return parsed if namespace else _as_flags(vars(parsed), defaults)
 
     @cached_property
     def _notes(self) -> set[str]:
@@ -337,16 +341,32 @@ def add_run_flags(parser: Parser) -> Callable[..., Any]:
 
 
 def completed(args: argparse.Namespace, *add_flags: Callable[[Parser], Any]) -> argparse.Namespace:
-    """`args` with defaults for the flags that it lacks, as when a program passes those that an older release saved."""
+    """A program's own `args` as a script's. They may be those of an older release, and so lack flags.
+
+    Call it where they come in. The flags of `add_flags` get their defaults, and so are recorded with a run.
+    """
+    defaults = _defaults_of(*add_flags)
+    if isinstance(args, _Flags) and all(name in args for name in defaults):
+        return args
+    return _as_flags(defaults | vars(args), defaults | getattr(args, "defaults", {}))
+
+
+def _as_flags(values: dict[str, Any], defaults: dict[str, Any]) -> _Flags:
+    flags = _Flags(**values)
+    flags.defaults = defaults
+    return flags
+
+
+def _defaults_of(*add_flags: Callable[[Parser], Any]) -> dict[str, Any]:
     parser = Parser(add_help=False)
     for add in add_flags:
         add(parser)
-    defaults = parser._plain_defaults
-    if all(name in args for name in defaults):
-        return args
-    flags = _Flags(**defaults | vars(args))
-    flags.defaults = defaults | getattr(args, "defaults", {})
-    return flags
+    return parser._plain_defaults
+
+
+# What each shared flag means where it is missing. rollout.py takes no steps, and train_sft.py has no engine.
+_ABSENT = _defaults_of(add_template_flags, add_rollout_flags, partial(add_optimizer_flags, lr=0), add_run_flags)
+_ABSENT |= {"steps": 0, "log_episodes": 0, "max_staleness": 0, "offload": False}
 
 
 def is_due(step: int, every: int, last_step: int) -> bool:
@@ -355,9 +375,10 @@ def is_due(step: int, every: int, last_step: int) -> bool:
 
 
 def check_data_flags(args: argparse.Namespace) -> None:
-    if getattr(args, "keep_best", False) and not args.eval_every:
+    args = completed(args)
+    if args.keep_best and not args.eval_every:
         raise UserError("--keep-best goes by the evaluations, and --eval-every 0 turns those off.")
-    weights = getattr(args, "data_weights", None)
+    weights = args.data_weights
     sources = as_list(args.data)
     if weights is not None and len(weights) != len(sources):
         raise UserError(
@@ -377,3 +398,101 @@ def check_rollout_flags(args: argparse.Namespace) -> None:
         raise UserError("--eval-tasks must be at least 1, or -1 for all. To train without evaluating: --eval-every 0.")
     if not (args.env or args.data or args.eval_data):
         raise UserError(f"there are no tasks. Pass --env (file.py:Class, or one of {', '.join(BUILT_IN)}) or --data.")
+
+
+# ---- Other ways to give flags: from a file, and as a wandb sweep writes them. Both become words for argparse ----
+
+Actions = dict[str, argparse.Action]  # By each of their flags.
+
+# Quoted text and an escaped character are kept. A comment starts only where a word could, as in a shell.
+_SHELL_PIECE = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?P<dropped>\\\n|(?<!\S)#[^\n]*)|\\.""", re.DOTALL)
+_TRUTH = {"true": True, "false": False}
+
+
+def with_files_read(words: list[str], actions: Actions, reading: tuple[Path, ...] = ()) -> list[str]:
+    """Each @FILE is replaced by the words in that file. It raises ValueError if that cannot be read."""
+    result: list[str] = []
+    for word in words:
+        if not word.startswith("@") or _is_value(word, result, actions):
+            result.append(word)
+            continue
+        file = Path(os.path.expanduser(word[1:]))  # A shell leaves a ~ that follows an @ as it is.
+        if file.resolve() in reading:
+            raise ValueError(f"{word} includes itself")
+        result += with_files_read(_words_in(file), actions, (*reading, file.resolve()))
+    return result
+
+
+def _is_value(word: str, earlier: list[str], actions: Actions) -> bool:
+    """A stop string, for one, may start with @."""
+    last_flag = next((other for other in reversed(earlier) if other.startswith("--")), "")
+    action = actions.get(last_flag.replace("_", "-"))
+    if action is None or action.nargs == 0:
+        return False
+    if earlier[-1] == last_flag:
+        return True
+    return action.dest == "stop" and not os.path.isfile(os.path.expanduser(word[1:]))
+
+
+def _words_in(file: Path) -> list[str]:
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        return shlex.split(_SHELL_PIECE.sub(lambda piece: "" if piece["dropped"] else piece[0], text))
+    except OSError as error:
+        raise ValueError(f"cannot read the flags in {file}: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"cannot read the flags in {file}: {error}") from None
+
+
+def in_usual_spelling(words: list[str], actions: Actions) -> tuple[list[str], dict[str, Any]]:
+    """wandb writes --max_turns=3, --retokenize=False and Python's lists. Returns the usual words for those.
+
+    No word turns off a switch or empties a flag, so the values to set for that are returned too, by name.
+    """
+    result: list[str] = []
+    cleared: dict[str, Any] = {}
+    for word in words:
+        name, has_value, value = word.partition("=")
+        flag = name if name in actions else name.replace("_", "-")
+        action = actions.get(flag)
+        if action is None:
+            result.append(word)
+            continue
+        cleared.pop(action.dest, None)
+        if not has_value:
+            result.append(flag)
+        elif action.nargs == 0 and value.lower() in _TRUTH:
+            if _TRUTH[value.lower()]:
+                result.append(flag)
+            else:
+                cleared[action.dest] = flag.startswith("--no-")
+        elif value == "None" and action.default is None and (action.type or trial_id()):
+            cleared[action.dest] = None
+        else:
+            result += _with_value(flag, action, value)
+    return result, cleared
+
+
+def _with_value(flag: str, action: argparse.Action, value: str) -> list[str]:
+    may_be_list = action.nargs == "+" and (action.dest != "stop" or trial_id())  # "[1]" is a fine stop string.
+    if may_be_list and value.startswith("["):
+        with suppress(ValueError, SyntaxError):
+            items = ast.literal_eval(value)
+            return [flag, *map(str, items)] if items else []
+    is_whole = getattr(action.type, "__name__", "") == "int"
+    if is_whole and re.fullmatch(r"-?\d+\.0", value):  # A sweep's q_uniform gives floats.
+        value = value.removesuffix(".0")
+    return [f"{flag}={value}"]
+
+
+def trial_id() -> str | None:
+    """The id of the wandb run, if `wandb agent` has started this process."""
+    return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
+
+
+def place_trial(args: argparse.Namespace) -> None:
+    """In a sweep, each trial gets a folder of its own inside --out, and logs to the sweep's project."""
+    trial = trial_id()
+    if trial and "out" in args and "wandb_project" in args:
+        args.out = str(Path(args.out or f"runs/sweep-{os.environ['WANDB_SWEEP_ID']}", trial))
+        args.wandb_project = args.wandb_project or os.environ.get("WANDB_PROJECT") or "uncategorized"

@@ -12,8 +12,7 @@ from verbatim.hardware import peak_memory
 from verbatim.ranks import Ranks
 from verbatim.run.log import RunLog, timed
 from verbatim.run.shared_flags import is_due
-from verbatim.stopping import Interrupted, RolloutFailed, failing_together
-from verbatim.user_error import UserError, first_line
+from verbatim.user_error import Interrupted, RolloutFailed, UserError, failing_together, first_line
 
 Metrics = dict[str, float]
 T = TypeVar("T")
@@ -39,7 +38,7 @@ class _Row:
 
 
 class Steps:
-    """Iterate over it for the steps that remain. In each, call `learned` after the update, and `finish` at the end.
+    """The steps that remain, to iterate over. In each, call `learned` after the update, and `finish` at the end.
 
     `done` is the step that the run resumes after. `save` writes a step's checkpoint, unless there already is one.
     `count_updates` gives the number of optimizer steps that have been started. `is_best` says whether a step
@@ -93,9 +92,10 @@ class Steps:
         self._updates_when_done = self._count_updates()
         self._unlogged = _Row(dict(metrics), episodes)
 
-    def finish(self) -> None:
-        """Evaluate if that is due, log, and save if that is due."""
+    def finish(self, metrics: Metrics | None = None) -> None:
+        """Evaluate if that is due, log, and save if that is due. `metrics` are added to those given to `learned`."""
         assert self._unlogged
+        self._unlogged.metrics |= metrics or {}
         self._measured["time/step"] = time.perf_counter() - self._start_time
         if "time/engine_idle" in self._measured:
             self._measured["time/engine_idle_share"] = self._measured["time/engine_idle"] / self._measured["time/step"]

@@ -1,31 +1,188 @@
-"""The engines, which sample in the trainer's own process, and the choice between them."""
+"""What every engine does: ids go in, and ids with their log-probs come out. It runs in the trainer's own process."""
 
-import importlib.util
-from typing import Any
+import bisect
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from verbatim.sampling.engine_base import Engine, EngineConfig, Requests, Samples, Weights  # noqa: F401
-from verbatim.sampling.transformers_engine import TransformersEngine
-from verbatim.sampling.vllm_engine import VllmEngine
-from verbatim.sampling.vllm_options import check_kwargs
-from verbatim.user_error import UserError
+import torch
 
-ENGINES = {"vllm": VllmEngine, "transformers": TransformersEngine}
+from episode import Request, Turn
+from verbatim import check
+from verbatim.check import Stamp, WeightFingerprints
+from verbatim.ranks import Ranks
+
+if TYPE_CHECKING:
+    from verbatim.training.policy import Policy, ShardedModel
+
+Weights = Iterable[tuple[str, torch.Tensor]]
+Requests = dict[int, Request]  # By an id of the caller's choice.
+Samples = dict[int, tuple[list[int], list[float], str]]  # The sampled ids, their log-probs and the finish reason.
 
 
-def choose_engine(name: str, tensor_parallel: int, kwargs: dict[str, Any] | None = None) -> str:
-    has_vllm = importlib.util.find_spec("vllm") is not None
-    if name == "auto":
-        name = "vllm" if has_vllm else "transformers"
-    if name == "vllm" and not has_vllm:
-        raise UserError(
-            "--engine vllm, but vLLM is not installed. Run scripts/setup.sh, or pass --engine transformers."
-        )
-    if name == "transformers" and tensor_parallel > 1:
-        raise UserError("--tensor-parallel needs the vLLM engine.")
-    if name == "transformers" and kwargs:
-        raise UserError(
-            f"--engine-kwargs ({', '.join(kwargs)}) are arguments for vLLM, but the engine is transformers. "
-            "Leave them out, or pass --engine vllm."
-        )
-    check_kwargs(kwargs or {})
-    return name
+@dataclass
+class EngineConfig:
+    model: Path
+    dtype: torch.dtype
+    max_context_tokens: int
+    stop_ids: list[int]
+    stop_strings: list[str]
+    seed: int = 0
+    gpu_memory_fraction: float = 0.5
+    cpu_kv_cache_gib: float = 1.0
+    kwargs: dict[str, Any] = field(default_factory=dict)  # The user's own, for vLLM.
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+class Engine:
+    """The base of all engines. Requests may join while others run.
+
+    Subclasses supply the methods that start with an underscore.
+    """
+
+    # Whether it takes weights under the names that files store them by, or else as transformers holds them.
+    checkpoint_names = False
+    # An engine that says so has a `config`, and its `_load` leaves a `receipt`. Only then are its syncs checked.
+    gives_receipts = False
+    config: EngineConfig
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.version = 0
+        self.running: Requests = {}
+        self.receipt: WeightFingerprints | None = None  # What the last sync brought.
+        self._stamps: dict[int, Stamp] = {}  # `_advance` puts here what it really ran, for each request that finishes.
+
+    def step(self, requests: Requests) -> dict[int, Turn]:
+        """Add `requests`, advance all by a token or so, and return those that finished, by id."""
+        self.ranks.from_leader(requests)
+        return self._run(requests)
+
+    def unfinished_turns(self) -> dict[int, Turn]:
+        """What the running requests have sampled so far, for those that have sampled anything."""
+        return self._as_turns(self._unfinished_samples())
+
+    def count_unfinished_tokens(self) -> int:
+        """How many tokens the running requests have sampled so far, if it can tell."""
+        return 0
+
+    def finish(self) -> None:
+        """End a rollout. The next starts from an empty cache, so its numerics do not depend on this one."""
+        self.ranks.from_leader(None)
+        self._reset()
+
+    def follow(self) -> None:
+        """On a tensor-parallel rank that is not the leader: repeat each of its steps until it finishes."""
+        while (requests := self.ranks.from_leader(None)) is not None:
+            self._run(requests)
+        self._reset()
+
+    def load_weights(self, weights: Weights, version: int) -> None:
+        """Wake up, take new weights tensor by tensor, and forget what the old ones computed."""
+        self._load(weights)
+        self._reset()
+        self.version = version
+
+    def sleep(self) -> None:
+        """Give the GPU's memory to the trainer, until `load_weights`."""
+
+    def count_cached_blocks(self) -> int:
+        """How many blocks its prefix cache holds."""
+        return 0
+
+    def close(self) -> None:
+        """Call last: vLLM takes the process groups with it."""
+
+    def _run(self, requests: Requests) -> dict[int, Turn]:
+        self.running |= requests
+        turns = self._as_turns(self._advance(requests))
+        for request_id in turns:
+            del self.running[request_id]
+        return turns
+
+    def _as_turns(self, samples: Samples) -> dict[int, Turn]:
+        turns = {}
+        for request_id, (sampled_ids, logprobs, finish_reason) in samples.items():
+            request = self.running[request_id]
+            turn = Turn(request.prompt_ids, sampled_ids, logprobs, finish_reason, self.version)
+            turn.images = list(request.images) or None
+            stamp = self._stamps.pop(request_id, None)
+            if stamp is None:  # An engine of the user's own is taken at its word.
+                stamp = Stamp.of(request.prompt_ids, sampled_ids, request.temperature, request.image_hashes)
+            turn.stamp = str(stamp)
+            turns[request_id] = turn
+        return turns
+
+    def _unfinished_samples(self) -> Samples:
+        """An engine that cannot tell gives none, and its paused replies then start again."""
+        return {}
+
+    def _advance(self, requests: Requests) -> Samples:
+        raise NotImplementedError
+
+    def _load(self, weights: Weights) -> None:
+        raise NotImplementedError
+
+    def _reset(self) -> None:
+        self.running.clear()
+
+
+class Handover:
+    """The engine and the trainer take turns on the same devices.
+
+    `models` are all that the trainer holds, the policy among them. `dtype` is the engine's.
+    """
+
+    def __init__(self, engine: Engine, policy: "Policy", models: Sequence["ShardedModel"], dtype: torch.dtype) -> None:
+        self._engine = engine
+        self._policy = policy
+        self._models = models
+        self._dtype = dtype
+        self._is_first_sync = True
+
+    def to_trainer(self) -> None:
+        self._engine.sleep()
+        for model in self._models:
+            model.onload()
+
+    def to_engine(self, version: int) -> None:
+        """Give the engine the policy's weights. `version` is the number of steps that they have been trained for."""
+        for model in self._models:
+            model.offload()
+
+        def sync(weights: Weights) -> None:
+            check.checked_sync(self._engine, weights, version, self._policy.count_full_weights())
+
+        if self._is_first_sync:
+            check.sync_after_trials(self._engine, self._weights, sync)
+        else:
+            sync(self._weights())
+        self._is_first_sync = False
+
+    def _weights(self) -> Weights:
+        return self._policy.full_weights(self._dtype, self._engine.checkpoint_names)
+
+
+# ---- Finding a stop string in sampled ids ----
+
+_SLACK_TOKENS = 8  # A token has at least a byte, but the first ones of a window may decode differently.
+
+
+def has_just_stopped(tokenizer: Any, ids: Sequence[int], stop_strings: Sequence[str]) -> bool:
+    """For a reply that is looked at after each token. Only its end is decoded."""
+    window = max(len(stop.encode(errors="replace")) for stop in stop_strings) + _SLACK_TOKENS
+    return _has_stop(tokenizer, ids[-window:], stop_strings)
+
+
+def length_at_stop(tokenizer: Any, ids: Sequence[int], stop_strings: Sequence[str]) -> int | None:
+    """How many ids it takes to finish the first stop string, or None if there is none."""
+    if not _has_stop(tokenizer, ids, stop_strings):
+        return None
+    lengths = range(len(ids) + 1)
+    return bisect.bisect_left(lengths, True, key=lambda length: _has_stop(tokenizer, ids[:length], stop_strings))
+
+
+def _has_stop(tokenizer: Any, ids: Sequence[int], stop_strings: Sequence[str]) -> bool:
+    text = tokenizer.decode(list(ids))
+    return any(stop in text for stop in stop_strings)

@@ -1,31 +1,21 @@
-"""Calling an env's `score_group` on a finished group, and adding what it gives to the episodes."""
+"""Rewards for a whole group: calling an env's `score_group`, and adding what it gives to the episodes."""
 
 import copy
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, TypeVar
 
-from envs import Env, Message, Reply, Step
-from envs.base import GroupInfo
-from envs.tasks import accepted, content_hash
-from episode import Episode, Turn, copy_nested
-from verbatim.sampling.env_values import checked_step
-from verbatim.sampling.env_worker import EnvWorker
-from verbatim.sampling.scheduler import EnvTimeout, Job, Play, describe_failure, is_env_failure
-from verbatim.templates.text_codec import TextCodec
+from envs import Reply
+from envs.base import Env, GroupInfo
+from episode import Episode, copy_nested
+from verbatim.data.tasks import accepted, content_hash
+from verbatim.sampling.conversation import RolloutConfig
+from verbatim.sampling.scheduler import FinishGroup, Job, Play
 from verbatim.user_error import UserError
-
-
-class Reader(Protocol):
-    """Turns ids back into text. chat_template.ChatTemplate is one."""
-
-    codec: TextCodec
-
-    def parse(
-        self, turn: Turn, tools: Any, stop_strings: Sequence[str], number: int, prefill: Message | None
-    ) -> tuple[Reply, Message]: ...
+from verbatim.workers.results import add_late_reward, is_env_failure
+from verbatim.workers.threads import EnvWorker, current_call
 
 
 def score_group(
@@ -33,11 +23,14 @@ def score_group(
     episodes: list[Episode],
     env: Env | None,
     worker: EnvWorker,
-    template: Reader,
+    template: Any,  # a ChatTemplate
     stop_strings: Sequence[str],
     info: GroupInfo,
 ) -> Play:
-    """`job` is the group's first. If the env fails here, the rewards are not whole, so all its episodes fail."""
+    """Play the scoring of a finished group, of which `job` is the first.
+
+    If the env fails here, the rewards are not whole, so all of the group's episodes fail.
+    """
     factory: Any = job.task.make_env
     env_class: Any = getattr(factory, "func", factory)  # For an env in a worker process, `env` is only a stand-in.
     if not isinstance(env_class, type):
@@ -62,8 +55,14 @@ def score_group(
             raise
         results = [error] * len(usable)
     for episode, result in zip(usable, results, strict=True):
-        _add(episode, result)
+        add_late_reward(episode, result, "score_group")
     yield worker.close()
+
+
+def group_scorer(template: Any, config: RolloutConfig, info: GroupInfo) -> FinishGroup:
+    """`score_group`, in the form that a scheduler calls."""
+    info = replace(info, env_processes=config.env_processes)
+    return partial(score_group, template=template, stop_strings=config.stop, info=info)
 
 
 def _scores_groups(env_class: type[Env]) -> bool:
@@ -71,7 +70,7 @@ def _scores_groups(env_class: type[Env]) -> bool:
     return method is not None and getattr(method, "__func__", None) is not Env.score_group.__func__  # type: ignore[attr-defined]
 
 
-def _replies_of(episode: Episode, template: Reader, stop_strings: Sequence[str]) -> list[Reply]:
+def _replies_of(episode: Episode, template: Any, stop_strings: Sequence[str]) -> list[Reply]:
     replies = []
     for number, (turn, context) in enumerate(zip(episode.turns, episode.turn_contexts(), strict=True)):
         messages, tools = episode.conversation(context)
@@ -108,15 +107,22 @@ def _as_list(returned: Any, count: int) -> list[Any]:
     return list(returned)
 
 
-def _add(episode: Episode, result: Any) -> None:
-    if isinstance(result, BaseException):
-        episode.stop_reason = "timeout" if isinstance(result, EnvTimeout) else "error"
-        episode.error = describe_failure(result)
-        return
-    try:
-        step = checked_step(result if isinstance(result, Step) else Step(result), "score_group")
-    except UserError as error:
-        _add(episode, error)
-        return
-    episode.turns[-1].reward += step.reward
-    episode.metrics |= step.metrics
+# ---- For our envs that leave their reward to `score_group`, which is a class method and so has no env of its own ----
+
+_EnvType = TypeVar("_EnvType", bound=Env)
+
+
+def is_stepped_by_rollout(env: Env) -> bool:
+    """Call it in `step`. If a program or another env is the caller, no `score_group` will follow."""
+    call = current_call.get()
+    return call is not None and isinstance(call.entry, partial) and call.entry.func == env.step
+
+
+def env_for_group(env_class: type[_EnvType], options: dict[str, Any], group: GroupInfo) -> _EnvType:
+    """An env that has played the group, or a new one like it if those were in worker processes."""
+    if isinstance(group.env, env_class):
+        return group.env
+    parameters = inspect.signature(env_class).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        options = {key: value for key, value in options.items() if key in parameters}
+    return env_class(**options)

@@ -7,21 +7,23 @@ since that would favour short episodes.
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from episode import Episode
+from episode import Episode, Request, Turn
+from verbatim.check import Stamp
+from verbatim.console import Progress
+from verbatim.data.tasks import content_hash
+from verbatim.model_files import load_tokenizer
 from verbatim.ranks import WAIT_LIMIT
-from verbatim.sampling.pausing import PausingEngine
-from verbatim.sampling.progress import Progress
-from verbatim.sampling.sampler import Sampler, Share
-from verbatim.sampling.scheduler import FinishGroup, Job, Scheduler, StartPlay
-from verbatim.stopping import Interrupted, failing_together
-
-_IDLE_SECONDS = 0.005  # A leader with nothing left to play waits this long between looks at the others.
+from verbatim.sampling.engine import Engine, Requests, length_at_stop
+from verbatim.sampling.sampler import RankEpisodes, Sampler
+from verbatim.sampling.scheduler import IDLE_SECONDS, FinishGroup, Job, Scheduler, StartPlay
+from verbatim.user_error import Interrupted, failing_together
 
 
 class Draw(NamedTuple):
@@ -44,7 +46,7 @@ class _Flight:
 
 
 class PartialRollouts:
-    """`make_groups` gives the jobs of each group that a step and a refill draw."""
+    """The groups in flight over a whole run. `make_groups` gives the jobs that a step and a refill draw."""
 
     def __init__(
         self,
@@ -130,15 +132,16 @@ class PartialRollouts:
 
     def _lead(self, started: list[_Flight], count: int, start_play: StartPlay, finish_group: FinishGroup) -> None:
         tally = _Tally(self._leaders)
+
+        def has_enough() -> bool:
+            total = tally.total(self._own_progress())
+            return total is not None and total.is_enough(count)
+
         try:
             self._start(started, start_play, finish_group)
-            with Progress(self._scheduler, self._ranks.engine_count) as shown:
-                while True:
-                    total = tally.total(self._own_progress())
-                    if total is not None and total.is_enough(count):
-                        return
-                    self._poll()
-                    shown.update()
+            with Progress(self._scheduler, self._ranks.engine_count) as progress:
+                for finished in self._scheduler.play_until(has_enough, progress):
+                    self._flight_of(finished).finish_time = time.time()
         except BaseException:
             tally.give_up(count)
             raise
@@ -153,16 +156,8 @@ class PartialRollouts:
                 groups[step, refill] = self._make_groups(step, refill)
             flight.episodes = self._scheduler.add(groups[step, refill][place], start_play, finish_group)
 
-    def _poll(self) -> None:
-        if not self._scheduler.busy:
-            time.sleep(_IDLE_SECONDS)
-            self._scheduler.idle_seconds += _IDLE_SECONDS
-            return
-        for finished in self._scheduler.poll():
-            flight = next(
-                flight for flight in self._own_flights() if flight.episodes and flight.episodes[0] is finished[0]
-            )
-            flight.finish_time = time.time()
+    def _flight_of(self, group: list[Episode]) -> _Flight:
+        return next(flight for flight in self._own_flights() if flight.episodes and flight.episodes[0] is group[0])
 
     def _own_flights(self) -> list[_Flight]:
         return [flight for flight in self._flights.values() if flight.engine_index == self._ranks.engine_index]
@@ -189,7 +184,7 @@ class PartialRollouts:
         chosen = set(sorted(finish_times, key=urgency)[:count])
         return [self._flights.pop(draw) for draw in list(self._flights) if draw in chosen]
 
-    def _score(self, episodes: list[Episode]) -> Share:
+    def _score(self, episodes: list[Episode]) -> RankEpisodes:
         """A reward model sees an episode only once its group is taken, so that its failure spoils no other step."""
         if self._sampler.reward_model:
             for episode in episodes:
@@ -237,4 +232,105 @@ class _Tally:
             total = self.total(_Progress(0, 0, stops=1))
             if total is not None and total.is_enough(count):
                 return
-            time.sleep(_IDLE_SECONDS)
+            time.sleep(IDLE_SECONDS)
+
+
+# ---- Pausing the replies that are under way for an update, and going on with them under the new weights ----
+
+
+@dataclass
+class _Reply:
+    """A reply that has been paused at least once."""
+
+    request: Request  # As the episode made it.
+    sampled_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)  # One for each sampled id.
+    wrong_stamp: str | None = None  # That of a part which the engine ran in another context than it should have.
+
+    def remainder(self) -> Request:
+        """Its seed is new, since the old one would draw the same random numbers again."""
+        if not self.sampled_ids:
+            return self.request
+        return replace(
+            self.request,
+            prompt_ids=[*self.request.prompt_ids, *self.sampled_ids],
+            max_tokens=self.request.max_tokens - len(self.sampled_ids),
+            seed=content_hash([self.request.seed, len(self.sampled_ids)]) >> 1,
+        )
+
+    def add(self, part: Turn) -> None:
+        if part.stamp != self._stamp(self.remainder().prompt_ids, part.sampled_ids):
+            self.wrong_stamp = self.wrong_stamp or part.stamp
+        self.sampled_ids += part.sampled_ids
+        self.logprobs += part.logprobs
+        self.versions += [part.weight_version] * len(part.sampled_ids)
+
+    def as_turn(self, length: int, finish_reason: str) -> Turn:
+        """Each part's stamp has been compared, so the whole gets one. A wrong one is kept for the trainer to find."""
+        sampled_ids = self.sampled_ids[:length]
+        versions = self.versions[:length]
+        turn = Turn(self.request.prompt_ids, sampled_ids, self.logprobs[:length], finish_reason, versions[0])
+        turn.stamp = self.wrong_stamp or self._stamp(self.request.prompt_ids, sampled_ids)
+        turn.images = list(self.request.images) or None
+        if versions[-1] != versions[0]:
+            turn.token_versions = versions
+        return turn
+
+    def _stamp(self, prompt_ids: list[int], sampled_ids: list[int]) -> str:
+        return str(Stamp.of(prompt_ids, sampled_ids, self.request.temperature, self.request.image_hashes))
+
+
+class PausingEngine:
+    """An engine whose replies can be paused. To the scheduler, a paused request is simply still running."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.running: Requests = {}
+        self._replies: dict[int, _Reply] = {}
+        self._paused: list[int] = []
+
+    def step(self, requests: Requests) -> dict[int, Turn]:
+        self.running |= requests
+        resumed = {request_id: self._replies[request_id].remainder() for request_id in self._paused}
+        self._paused = []
+        turns = self._engine.step(resumed | requests)
+        for request_id, turn in turns.items():
+            del self.running[request_id]
+            if request_id in self._replies:
+                turns[request_id] = self._joined(self._replies.pop(request_id), turn)
+        return turns
+
+    def count_unfinished_tokens(self) -> int:
+        before_pauses = sum(len(reply.sampled_ids) for reply in self._replies.values())
+        return before_pauses + self._engine.count_unfinished_tokens()
+
+    def pause(self) -> None:
+        """Take what the engine has sampled so far, and leave it free for an update or an evaluation."""
+        try:
+            for request_id, part in self._engine.unfinished_turns().items():
+                self._replies.setdefault(request_id, _Reply(self.running[request_id])).add(part)
+        finally:
+            self._engine.finish()  # After an error too, since the engine's other ranks wait for it.
+        for request_id, request in self.running.items():
+            self._replies.setdefault(request_id, _Reply(request))
+        self._paused = list(self.running)
+
+    def _joined(self, reply: _Reply, last_part: Turn) -> Turn:
+        reply.add(last_part)
+        stop = self._length_at_stop_string(reply)
+        if stop is None:
+            return reply.as_turn(len(reply.sampled_ids), last_part.finish_reason)
+        return reply.as_turn(stop, "stop")
+
+    def _length_at_stop_string(self, reply: _Reply) -> int | None:
+        """The engine sees one part at a time, so it samples on past a stop string that lies across a join."""
+        config = getattr(self._engine, "config", None)
+        stop_strings = [*config.stop_strings, *reply.request.stop] if config else []
+        if not stop_strings:
+            return None
+        return length_at_stop(self._tokenizer, reply.sampled_ids, stop_strings)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self._engine.config.model)

@@ -4,29 +4,22 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from envs.messages import with_images_as_text
-from envs.remote import request_json
+from envs import Step
 from episode import Episode
+from verbatim.data.rows import with_images_as_text
 from verbatim.model_files import fetch, load_config, load_tokenizer
-from verbatim.sampling.env_values import MAX_REWARD
 from verbatim.templates.renderer import Renderer
 from verbatim.user_error import UserError
+from verbatim.workers.remote import request_json
+from verbatim.workers.results import MAX_REWARD, add_late_reward
 
 BATCH_TOKENS = 16384  # in one forward pass of a colocated model, with padding
 REQUESTS_PER_REPLICA = 32  # in flight at once, from each process
 _POLL_SECONDS = 0.1  # how often a wait for the pool looks whether it was interrupted
-
-
-@dataclass
-class _NoScore:
-    """Stands in for the score of an episode, which then fails."""
-
-    reason: str
 
 
 class RewardModel:
@@ -82,15 +75,16 @@ class RewardModel:
         if self._wait(started, interrupted):
             scores = self._scores(started)
         else:
-            scores = [_NoScore("the wait for the reward model was interrupted")] * len(started)
+            scores = [UserError("the wait for the reward model was interrupted")] * len(started)
         for episode, score in zip(episodes, scores, strict=True):
-            if isinstance(score, _NoScore):
-                _fail(episode, score.reason)
-            elif abs(self.weight * score) <= MAX_REWARD:  # NaN fails this too.
-                episode.turns[-1].reward += self.weight * score
-                episode.metrics["reward_model"] = score
-            else:
-                _fail(episode, f"the reward model gave the score {score}")
+            add_late_reward(episode, self._as_step(score), "reward model")
+
+    def _as_step(self, score: float | UserError) -> Step | UserError:
+        if isinstance(score, UserError):
+            return score
+        if not abs(self.weight * score) <= MAX_REWARD:  # NaN fails this too.
+            return UserError(f"the reward model gave the score {score}")
+        return Step(self.weight * score, metrics={"reward_model": score})
 
     def _start(self, ids: list[int]) -> Any:
         """Begins to score one episode. `_scores` is later given what this returns."""
@@ -100,13 +94,8 @@ class RewardModel:
         """Waits for what `_start` began, and says whether `_scores` may now be called."""
         return True
 
-    def _scores(self, started: list[Any]) -> Sequence[float | _NoScore]:
+    def _scores(self, started: list[Any]) -> Sequence[float | UserError]:
         raise NotImplementedError
-
-
-def _fail(episode: Episode, error: str) -> None:
-    episode.stop_reason = "error"
-    episode.error = error
 
 
 class Colocated(RewardModel):
@@ -174,12 +163,12 @@ class Pool(RewardModel):
         self.cancelled = threading.Event()  # Each `finish` sets this, to end its requests, and makes a new one.
         for url in self.urls:
             score = self._request([url], self.tokenizer.encode("Are you there?"), self.cancelled, fail_fast=True)
-            if isinstance(score, _NoScore):
-                raise UserError(f"{score.reason}. Check the URL {url}.")
+            if isinstance(score, UserError):
+                raise UserError(f"{score}. Check the URL {url}.")
 
     def _request(
         self, urls: list[str], ids: list[int], cancelled: threading.Event, fail_fast: bool = False
-    ) -> float | _NoScore:
+    ) -> float | UserError:
         body = {"input": ids, "use_activation": False}
         try:
             answer = request_json(urls, body, self.timeout_seconds, fail_fast=fail_fast, cancelled=cancelled.is_set)
@@ -188,13 +177,13 @@ class Pool(RewardModel):
         try:
             return float(answer["data"][0]["probs"][0])
         except (LookupError, TypeError, ValueError, OverflowError):
-            return _NoScore(f"the reward model pool did not answer as vLLM does: {answer!r:.200}")
+            return UserError(f"the reward model pool did not answer as vLLM does: {answer!r:.200}")
 
-    def _start(self, ids: list[int]) -> Future[float | _NoScore]:
+    def _start(self, ids: list[int]) -> Future[float | UserError]:
         self.urls = self.urls[1:] + self.urls[:1]  # The first is asked, and the rest stand in for it.
         return self.threads.submit(self._request, self.urls, ids, self.cancelled)
 
-    def _wait(self, started: list[Future[float | _NoScore]], interrupted: Callable[[], object]) -> bool:
+    def _wait(self, started: list[Future[float | UserError]], interrupted: Callable[[], object]) -> bool:
         unfinished = set(started)
         try:
             while unfinished:
@@ -210,5 +199,5 @@ class Pool(RewardModel):
             self.cancelled.set()
             self.cancelled = threading.Event()
 
-    def _scores(self, started: list[Future[float | _NoScore]]) -> list[float | _NoScore]:
+    def _scores(self, started: list[Future[float | UserError]]) -> list[float | UserError]:
         return [future.result() for future in started]

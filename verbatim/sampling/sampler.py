@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from episode import Episode
-from verbatim.console import say
-from verbatim.garbage import without_garbage_collection
-from verbatim.sampling.progress import Progress
+from verbatim.compact import without_garbage_collection
+from verbatim.console import Progress, say
 from verbatim.sampling.scheduler import FinishGroup, Job, Scheduler, StartPlay
-from verbatim.stopping import Interrupted, RolloutFailed, failing_together
-from verbatim.user_error import UserError
+from verbatim.user_error import Interrupted, RolloutFailed, UserError, failing_together
+from verbatim.workers.results import fail
 
 if TYPE_CHECKING:
     from verbatim.ranks import Ranks
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Share:
+class RankEpisodes:
     """What one rank brings back from a rollout."""
 
     episodes: list[Episode]
@@ -26,6 +25,8 @@ class Share:
 
 
 class Sampler:
+    """This rank's scheduler and reward model, and the gathering of all ranks' episodes."""
+
     def __init__(
         self,
         ranks: "Ranks",
@@ -48,10 +49,10 @@ class Sampler:
                 share = self._lead(groups[ranks.engine_index :: ranks.engine_count], start_play, finish_group)
             else:
                 self.scheduler.engine.follow()
-                share = Share([])
+                share = RankEpisodes([])
         return self.gathered(share)
 
-    def gathered(self, share: Share) -> list[Episode]:
+    def gathered(self, share: RankEpisodes) -> list[Episode]:
         """The episodes of all ranks, by group. If they are no good, or a signal has come, it raises on all ranks."""
         if self.ranks.agreed_signal():
             raise Interrupted
@@ -67,30 +68,28 @@ class Sampler:
         self._show_new_errors(episodes)
         return episodes
 
-    def _lead(self, groups: list[list[Job]], start_play: StartPlay, finish_group: FinishGroup) -> Share:
+    def _lead(self, groups: list[list[Job]], start_play: StartPlay, finish_group: FinishGroup) -> RankEpisodes:
         scheduler = self.scheduler
         episodes = []
         try:
             for group in groups:
                 scheduler.add(group, start_play, finish_group)
             with Progress(scheduler, self.ranks.engine_count) as progress:
-                while scheduler.busy and not self.ranks.signal:
-                    for finished in scheduler.poll():
-                        episodes += finished
-                    progress.update()
+                for finished in scheduler.play_until(lambda: not scheduler.busy or self.ranks.signal, progress):
+                    episodes += finished
         finally:
             scheduler.engine.finish()  # After an error too, since the engine's other ranks wait for it.
             scheduler.abandon()
         return self.scored(episodes)
 
-    def scored(self, episodes: list[Episode]) -> Share:
+    def scored(self, episodes: list[Episode]) -> RankEpisodes:
         """Wait for the reward model's scores of `episodes`, which have been submitted to it."""
         if self.reward_model:
             try:
                 self.reward_model.finish(interrupted=lambda: self.ranks.signal)
             except UserError as error:
-                return Share(episodes, failure=str(error))
-        return Share(episodes)
+                return RankEpisodes(episodes, failure=str(error))
+        return RankEpisodes(episodes)
 
     def _submit_for_scoring(self, episode: Episode) -> None:
         if self.reward_model:
@@ -116,8 +115,7 @@ def _mark_unscored(episodes: list[Episode], reason: str) -> None:
     """Their rewards lack the reward model's part, so they must not be logged as if they were whole."""
     for episode in episodes:
         if episode.usable:
-            episode.stop_reason = "error"
-            episode.error = reason
+            fail(episode, UserError(reason))
 
 
 def _failure(message: str, episodes: list[Episode]) -> RolloutFailed:

@@ -3,27 +3,29 @@
 import math
 import queue
 import time
-import traceback
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from envs import Env
-from envs.agent import _without_keys
-from envs.tasks import Task
 from episode import Episode, Request, Turn
-from verbatim.compact_turns import compact
-from verbatim.defaults import MAX_RUNNING_EPISODES
-from verbatim.sampling.debugger import is_debugging
-from verbatim.sampling.env_worker import EnvWorker, OutOfThreads
-from verbatim.user_error import UserError
+from verbatim.compact import compact
+from verbatim.console import Progress, is_debugging
+from verbatim.data.tasks import Task
+from verbatim.user_error import Interrupted
+from verbatim.workers.results import EnvTimeout
+from verbatim.workers.threads import EnvWorker, OutOfThreads
 
 POLL_SECONDS = 0.1  # How late an idle loop may notice a timeout or a signal.
+IDLE_SECONDS = 0.005  # A leader with nothing left to play waits this long between looks at the others.
 CLOSE_GRACE_SECONDS = 5  # How long envs get to close when a rollout is abandoned.
 _MAX_EPISODES = 2**32  # A request's id is its episode's number, plus this for each request before it in a list.
+
+# Each running episode has a thread, and may hold a few files open. The usual limit on those is 1,024.
+MAX_RUNNING_EPISODES = 256
 
 
 @dataclass
@@ -33,10 +35,6 @@ class Job:
     task: Task
     group: int
     key: tuple[Any, ...]
-
-
-class EnvTimeout(Exception):
-    """It is thrown into an episode whose env call has passed its deadline."""
 
 
 @dataclass
@@ -57,19 +55,6 @@ Play = Generator[Request | list[Request] | Future[Any] | AnyOf, Any, None]
 StartPlay = Callable[[Job, Episode, EnvWorker], Play]
 # It runs like an episode, once a group's own have finished. It gets the first job, the episodes and one of the envs.
 FinishGroup = Callable[[Job, list[Episode], Env | None, EnvWorker], Play]
-
-
-def is_env_failure(error: BaseException, worker: EnvWorker) -> bool:
-    """The env raised, took too long, or gave something that our checks or the template refused."""
-    if isinstance(error, OutOfThreads):
-        return False
-    return worker.raised(error) or isinstance(error, EnvTimeout | UserError)
-
-
-def describe_failure(error: BaseException) -> str:
-    if isinstance(error, UserError | EnvTimeout):
-        return _without_keys(str(error))
-    return _without_keys("".join(traceback.format_exception(error)).strip())
 
 
 @dataclass
@@ -98,13 +83,13 @@ class _Player:
 
 
 @dataclass
-class _EnvCall:
+class _TimedCall:
     player: _Player
     deadline: float  # The earliest time at which it can be overdue.
 
 
 @dataclass
-class Counts:
+class RolloutCounts:
     """Of episodes, and of sampled tokens. `done` and `tokens` count from the scheduler's start."""
 
     done: int
@@ -114,7 +99,7 @@ class Counts:
 
 
 class Scheduler:
-    """Add episodes, and call `poll` while it is `busy`. Finished groups come out. It can serve a whole run.
+    """The episodes in flight on one engine. `add` starts groups, and `play_until` gives them back finished.
 
     With `batched`, the engine gets no request until every episode has one, which makes its batches reproducible.
     Episodes beyond `max_running` wait in line. Their envs are not made yet, so no timeout runs for them.
@@ -141,7 +126,7 @@ class Scheduler:
         self._players: dict[int, _Player] = {}  # By number.
         self._unsent: dict[int, Request] = {}  # By id.
         self._unwanted: set[int] = set()  # Requests in the engine whose episodes have gone on without them.
-        self._calls: dict[Future[Any], _EnvCall] = {}
+        self._calls: dict[Future[Any], _TimedCall] = {}
         self._next_deadline = math.inf  # No call is overdue before this.
         self._returned: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()  # Envs' threads fill this.
         self._finished: list[list[Episode]] = []
@@ -170,14 +155,41 @@ class Scheduler:
         self._start_queued()
         return episodes
 
-    def counts(self) -> Counts:
+    def counts(self) -> RolloutCounts:
         episodes = [player for player in self._players.values() if player.episode is not None]
         tokens = self._token_count + self.engine.count_unfinished_tokens()
-        return Counts(self._done_count, len(episodes) - len(self._queued), len(self._queued), tokens)
+        return RolloutCounts(self._done_count, len(episodes) - len(self._queued), len(self._queued), tokens)
 
     def sibling(self, engine: Any) -> "Scheduler":
         """Another with the same settings, whose episodes are apart from this one's."""
         return Scheduler(engine, self._env_timeout, self._batched, max_running=self._max_running)
+
+    def play_all(
+        self,
+        jobs: list[Job],
+        start_play: StartPlay,
+        finish_group: FinishGroup,
+        interrupted: Callable[[], object] = lambda: False,
+    ) -> list[Episode]:
+        """The finished episode of each job."""
+        try:
+            episodes = self.add(jobs, start_play, finish_group)
+            list(self.play_until(lambda: not self.busy or interrupted()))
+            if self.busy:
+                raise Interrupted
+        finally:
+            self.abandon()
+        return episodes
+
+    def play_until(self, is_over: Callable[[], object], progress: Progress | None = None) -> Iterator[list[Episode]]:
+        """Play on, and yield each group as it finishes. Episodes that are under way at the end stay so."""
+        while not is_over():
+            if not self.busy:  # Other ranks are still at work.
+                time.sleep(IDLE_SECONDS)
+                self.idle_seconds += IDLE_SECONDS
+            yield from self.poll()
+            if progress:
+                progress.update()
 
     def poll(self) -> list[list[Episode]]:
         """Do what can be done now, or wait a moment if that is nothing. Returns the groups that have finished."""
@@ -309,7 +321,7 @@ class Scheduler:
 
     def _wait_for(self, player: _Player, future: Future[Any], seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        self._calls[future] = _EnvCall(player, deadline)
+        self._calls[future] = _TimedCall(player, deadline)
         self._next_deadline = min(self._next_deadline, deadline)
         future.add_done_callback(self._returned.put)
 

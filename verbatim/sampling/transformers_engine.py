@@ -10,13 +10,10 @@ import numpy as np
 import torch
 
 from episode import Request
-from verbatim.model_files import load_config, load_tokenizer
-from verbatim.multimodal import auto_class, tower_names
+from verbatim.check import Stamp, WeightFingerprints
+from verbatim.model_files import auto_class, load_config, load_tokenizer, tower_names
 from verbatim.ranks import Ranks
-from verbatim.sampling.engine_base import Engine, EngineConfig, Requests, Samples, Weights
-from verbatim.sampling.receipt import Receipt
-from verbatim.sampling.stop_strings import has_just_stopped
-from verbatim.stamp import Stamp
+from verbatim.sampling.engine import Engine, EngineConfig, Requests, Samples, Weights, has_just_stopped
 
 
 @dataclass
@@ -37,7 +34,7 @@ class _Row:
 
 
 class TransformersEngine(Engine):
-    """It has no prefix cache, and new requests wait for the batch in hand."""
+    """An engine on transformers' own forward pass, with no prefix cache. New requests wait for the batch to end."""
 
     BATCH_SIZE = 64
     gives_receipts = True
@@ -120,11 +117,11 @@ class TransformersEngine(Engine):
             yield finished
 
     def _image_inputs(self, rows: list[_Row], ids: torch.Tensor, mask: torch.Tensor) -> Any:
-        """None if no row has an image."""
+        """The model's image inputs for these rows, or None if no row has an image."""
         if not any(row.request.images for row in rows):
             return None
-        from verbatim.image_processor import load_processor
-        from verbatim.vision import PlacedImage, Vision
+        from verbatim.images.processor import load_processor
+        from verbatim.images.tower import PlacedImage, Vision
 
         processor = load_processor(self.config.model, self.config.processor_kwargs)
         nodes = np.arange(ids.numel()).reshape(ids.shape)
@@ -155,7 +152,7 @@ class TransformersEngine(Engine):
 
     def _load(self, weights: Weights) -> None:
         own = self.model.to(self.device).state_dict()
-        self.receipt = Receipt(self.config.dtype)
+        self.receipt = WeightFingerprints(self.config.dtype)
         for name, tensor in weights:
             own[name].copy_(tensor)
             self.receipt.note(name, own[name])

@@ -1,5 +1,7 @@
 """Starting vLLM, and saying why when it does not start."""
 
+import dataclasses
+import difflib
 import logging
 import os
 import sys
@@ -9,10 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from verbatim.console import say
+from verbatim.model_files import is_multimodal, load_config
 from verbatim.ranks import Ranks
-from verbatim.sampling.engine_base import EngineConfig
-from verbatim.sampling.vllm_options import llm_options
+from verbatim.sampling.engine import EngineConfig
 from verbatim.user_error import UserError
 
 # The second is what a torchvision says that was built for another torch.
@@ -126,3 +130,220 @@ def _remedy(tracebacks: str, on_gpu: bool) -> str:
         f"Its settings here are {memory_flag}, --max-context-tokens, --tensor-parallel and --engine-kwargs. "
         "VLLM_LOGGING_LEVEL=INFO shows its log. For a model that vLLM lacks, pass --engine transformers."
     )
+
+
+# ---- The arguments that vLLM starts with, and which of them --engine-kwargs may change ----
+
+_LFM2_TYPES = ("lfm2", "lfm2_moe")
+
+_SET_BY_FLAG = {
+    "model": "--model",
+    "revision": "--model",
+    "tokenizer": "--model",
+    "tokenizer_revision": "--model",
+    "chat_template": "--chat-template",
+    "dtype": "--dtype",
+    "seed": "--seed",
+    "max_model_len": "--max-context-tokens",
+    "tensor_parallel_size": "--tensor-parallel",
+    "gpu_memory_utilization": "--gpu-memory-fraction",
+    "kv_cache_memory_bytes": "--cpu-kv-cache-gib (on a GPU, --gpu-memory-fraction)",
+    "skip_tokenizer_init": "--stop",
+    "mm_processor_kwargs": "--processor-kwargs",
+}
+
+_REFUSED_BECAUSE = {
+    "vLLM would run another model than the one that is trained": [
+        "convert",
+        "disable_sliding_window",
+        "enable_lora",
+        "hf_config_path",
+        "hf_overrides",
+        "kv_cache_dtype",
+        "limit_mm_per_prompt",
+        "mm_processor_cache_gb",
+        "mm_device_do_normalize",
+        "load_format",
+        "model_class_overrides",
+        "model_weights",
+        "quantization",
+        "quantization_config",
+        "runner",
+        "trust_remote_code",
+    ],
+    "the samples or their log-probs would not be those of the policy": [
+        "generation_config",
+        "logits_processors",
+        "logprobs_mode",
+        "override_generation_config",
+        "watermark_config",
+    ],
+    "the weight sync does not reach a draft model, a moved expert or an outside cache": [
+        "enable_eplb",
+        "kv_offloading_size",
+        "kv_transfer_config",
+        "spec_method",
+        "spec_model",
+        "spec_tokens",
+        "speculative_config",
+    ],
+    "vLLM runs inside the trainer's ranks, and takes turns with it on their devices": [
+        "data_parallel_size",
+        "device_ids",
+        "distributed_executor_backend",
+        "enable_sleep_mode",
+        "nnodes",
+        "pipeline_parallel_size",
+        "prefill_context_parallel_size",
+    ],
+}
+
+
+def check_kwargs(kwargs: dict[str, Any]) -> None:
+    """Refuse the names in --engine-kwargs that are not the user's to set, or that vLLM does not know."""
+    for name in kwargs:
+        if name in _SET_BY_FLAG:
+            raise UserError(f'--engine-kwargs cannot set "{name}", because {_SET_BY_FLAG[name]} sets it.')
+        for reason, names in _REFUSED_BECAUSE.items():
+            if name in names:
+                raise UserError(f'--engine-kwargs cannot set "{name}": {reason}. Leave it out.')
+    for name in kwargs:
+        _check_known(name)
+
+
+def _check_known(name: str) -> None:
+    from vllm import EngineArgs
+
+    known = [field.name for field in dataclasses.fields(EngineArgs)]
+    if name in known:
+        return
+    message = f'--engine-kwargs has "{name}", which is not an argument of vLLM\'s LLM class.'
+    for similar in difflib.get_close_matches(name, known, n=1):
+        message += f' Did you mean "{similar}"?'
+    raise UserError(message)
+
+
+def llm_options(config: EngineConfig, ranks: Ranks) -> dict[str, Any]:
+    """The arguments of vLLM's LLM class."""
+    check_kwargs(config.kwargs)
+    text_config = load_config(config.model).get_text_config()
+    required = {
+        "model": str(config.model),
+        "dtype": str(config.dtype).removeprefix("torch."),
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": ranks.tensor_parallel,
+        "max_model_len": config.max_context_tokens,
+        "logprobs_mode": "processed_logprobs",  # After the temperature, as the trainer computes them.
+        "generation_config": "vllm",  # The checkpoint's top-k or repetition penalty must not apply.
+        "skip_tokenizer_init": not config.stop_strings,
+        "language_model_only": True,  # No tower is loaded.
+        "hf_overrides": _missing_settings(text_config),
+        "seed": (config.seed * ranks.engine_count + ranks.engine_index) % 2**32,  # It also seeds `random`.
+    }
+    if takes_images(config):
+        required |= _image_options(config, ranks)
+    if ranks.device.type == "cuda":
+        for_device = _gpu_options(config, _is_recurrent(required))
+    else:
+        _check_cpu_can_run(config, text_config)
+        for_device = _cpu_options(config, text_config.model_type, _is_recurrent(required))
+    return required | for_device | {"use_tqdm_on_load": False} | config.kwargs
+
+
+def takes_images(config: EngineConfig) -> bool:
+    """An env may show an image at any turn, so a model that can take one always gets its tower."""
+    if config.kwargs.get("language_model_only") or not is_multimodal(load_config(config.model)):
+        return False
+    from verbatim.images.processor import load_processor
+
+    try:
+        load_processor(config.model, config.processor_kwargs)
+    except UserError:
+        return False  # The first image, if any comes, raises this error again.
+    return True
+
+
+def _image_options(config: EngineConfig, ranks: Ranks) -> dict[str, Any]:
+    from verbatim.images.pictures import MAX_EPISODE_IMAGES
+
+    return {
+        "language_model_only": False,
+        "skip_tokenizer_init": False,
+        "limit_mm_per_prompt": {"image": MAX_EPISODE_IMAGES, "video": 0, "audio": 0},
+        "mm_processor_kwargs": config.processor_kwargs,
+        # vLLM's own normalising reads only the model's files, and misses the processor's defaults and our kwargs.
+        "mm_device_do_normalize": False,
+        "mm_processor_cache_gb": 0,  # With its cache, vLLM would hand out an image's tensors only the first time.
+        "skip_mm_profiling": ranks.device.type == "cpu",  # It only sizes the cache, and a flag does that on a CPU.
+    }
+
+
+def _missing_settings(text_config: Any) -> dict[str, Any]:
+    """vLLM's LFM2 reads two widths that only Liquid's own config files have. transformers uses the hidden size."""
+    if text_config.model_type not in _LFM2_TYPES:
+        return {}
+    return {name: text_config.hidden_size for name in ("conv_dim", "block_dim") if not hasattr(text_config, name)}
+
+
+def _is_recurrent(options: dict[str, Any]) -> bool:
+    """Whether some layers keep a state in place of keys and values, as in Qwen3.5, Qwen3-Next and LFM2."""
+    from vllm import EngineArgs
+
+    model_config = EngineArgs(**options).create_model_config()
+    return model_config.is_hybrid or model_config.is_attention_free
+
+
+def _gpu_options(config: EngineConfig, is_recurrent: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "enable_sleep_mode": True,
+        "gpu_memory_utilization": config.gpu_memory_fraction,
+        "enable_prefix_caching": True,
+        # Tensor parallel's custom all-reduce shares buffers between ranks, which fails for expandable segments.
+        "disable_custom_all_reduce": _has_expandable_segments(),
+    }
+    if is_recurrent:
+        # A state can be cached only where a prefill stops, so prefix caching needs prefills in chunks.
+        options["enable_chunked_prefill"] = True
+        # vLLM insists on a block of state for each sequence. An H100's default of 1,024 can be more than fit.
+        options["max_num_seqs"] = 256
+    return options
+
+
+def _has_expandable_segments() -> bool:
+    for variable in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        if "expandable_segments:True" in os.environ.get(variable, "").replace(" ", ""):
+            return True
+    return False
+
+
+def _cpu_options(config: EngineConfig, model_type: str, is_recurrent: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "enforce_eager": True,
+        "kv_cache_memory_bytes": int(config.cpu_kv_cache_gib * 2**30),
+        # Only whole blocks are cached, and the CPU's default block of 128 tokens is longer than many prompts.
+        "block_size": 32,
+        # After a partial prefill vLLM winds the request's generator back, which a CPU generator cannot do.
+        "enable_chunked_prefill": False,
+        "max_num_batched_tokens": max(4096, config.max_context_tokens),
+        # A recurrent state can be cached only with chunked prefill.
+        "enable_prefix_caching": not is_recurrent,
+    }
+    if model_type in _LFM2_TYPES:
+        # The CPU's rotary kernel gives wrong results for LFM2, whose queries have an axis for the heads.
+        options["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
+    return options
+
+
+def _check_cpu_can_run(config: EngineConfig, text_config: Any) -> None:
+    """vLLM would start in these cases, and then fail while it samples."""
+    if config.kwargs.get("enable_chunked_prefill"):
+        raise UserError(
+            '--engine-kwargs cannot turn on "enable_chunked_prefill" on a CPU, '
+            "where vLLM fails on a seeded request whose prompt it has split. Leave it out."
+        )
+    has_gated_delta_layers = hasattr(text_config, "linear_conv_kernel_dim")
+    if has_gated_delta_layers and config.dtype != torch.bfloat16:
+        raise UserError(
+            f"On a CPU, vLLM runs the gated-delta layers of {text_config.model_type} only in bfloat16. "
+            "Pass --dtype bfloat16, or --engine transformers."
+        )

@@ -4,6 +4,7 @@ A reply with calls is read as OPENING arguments (BETWEEN arguments)... CLOSING. 
 calls, and each may hold names. The arguments are JSON, literals as in Python, or bare values between tags.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,11 +12,32 @@ from typing import Any
 
 from envs import ToolCall
 from verbatim.templates import probe_messages
-from verbatim.templates.literals import Literals, read_json, skip_space
-from verbatim.templates.markup import SPACE, after, before, common_start, loose_pattern, tags
-from verbatim.templates.probe_messages import CALL_ID, NAME, VALUE
-from verbatim.templates.reply_parser import Parsed, broken_call, checked_call, goes_on
-from verbatim.templates.tagged_arguments import TaggedArguments, Tools, parameters_of
+from verbatim.templates.probe_messages import (
+    CALL_ID,
+    NAME,
+    SPACE,
+    VALUE,
+    after,
+    before,
+    call,
+    common_start,
+    loose_pattern,
+    tags,
+    tool,
+)
+from verbatim.templates.reply_parser import (
+    TOOL_FORMATS,
+    Literals,
+    Parsed,
+    TaggedArguments,
+    Tools,
+    broken_call,
+    checked_call,
+    goes_on,
+    parameters_of,
+    read_json,
+    skip_space,
+)
 
 # It gives what a model would write for a list of calls, less the token that ends its turn.
 Write = Callable[[list[dict[str, Any]]], str]
@@ -189,3 +211,51 @@ def _sign_of(opening: str, ordinary: str) -> str:
         if tag not in ordinary and not any(placeholder in tag for placeholder in _PLACEHOLDERS):
             return re.escape(tag)
     return loose_pattern(before(before(opening, NAME), CALL_ID))
+
+
+# ---- Choosing the parser that reads a template's own calls back exactly ----
+
+Parser = Callable[[str, Tools], Parsed]
+
+DERIVED = "derived"  # It is the format's name when no parser of TOOL_FORMATS fits.
+
+_SAMPLE_ARGUMENTS = {
+    "lines": "one,\n  twö",
+    "digits": "7",
+    "count": 7,
+    "share": -0.5,
+    "flag": True,
+    "nested": {"items": [1, "a", False], "inner": {"key": "b"}},
+}
+_TYPES = {
+    "lines": "string",
+    "digits": "string",
+    "count": "integer",
+    "share": "number",
+    "flag": "boolean",
+    "nested": "object",
+}
+SAMPLE_TOOLS = [tool(NAME, _TYPES), tool(NEXT_NAME, {"flag": "boolean"})]
+SAMPLE_CALLS = [call(NAME, _SAMPLE_ARGUMENTS), call(NEXT_NAME, {"flag": False}, NEXT_ID)]
+
+
+def choose_parser(write: Write, ordinary: str, is_parallel: bool) -> tuple[str, Parser] | None:
+    """The format's name and its parser. `ordinary` is a render with replies that hold no call."""
+    messages = [SAMPLE_CALLS[:1], SAMPLE_CALLS] if is_parallel else [SAMPLE_CALLS[:1]]
+    texts = [write(calls) for calls in messages]
+    expected = [[one["function"] for one in calls] for calls in messages]
+    for name, parser in _candidates(write, ordinary, is_parallel):
+        read = []
+        for text in texts:
+            _, calls = parser(text, SAMPLE_TOOLS)
+            read.append([{"name": one.name, "arguments": one.arguments} for one in calls])
+        # JSON tells 1 from True, which == does not.
+        if json.dumps(read, sort_keys=True) == json.dumps(expected, sort_keys=True):
+            return name, parser
+    return None
+
+
+def _candidates(write: Write, ordinary: str, is_parallel: bool) -> Iterator[tuple[str, Parser]]:
+    yield from TOOL_FORMATS.items()
+    for parser in derive(write, ordinary, is_parallel):
+        yield DERIVED, parser

@@ -3,11 +3,10 @@
 import os
 import sys
 from itertools import zip_longest
-from typing import Protocol
+from typing import Any
 
-from envs import Message, Reply
+from envs import Message
 from episode import Turn
-from verbatim.templates.probe import Probe
 from verbatim.templates.text_codec import TextCodec
 
 COLUMN = 58  # the width of each half of the table, in characters
@@ -21,23 +20,8 @@ CONVERSATION: list[Message] = [
 ]
 
 
-class _Template(Protocol):
-    """What this file needs of a `ChatTemplate`."""
-
-    name: str
-    probe: Probe
-    codec: TextCodec
-    stop_ids: list[int]
-    tool_format: str | None
-
-    def prompt(self, messages: list[Message]) -> list[int]: ...
-    def appended(self, turn: Turn, history: list[Message], opening: int, observed: list[Message]) -> list[int]: ...
-    def parse(self, turn: Turn) -> tuple[Reply, Message]: ...
-    def to_turns(self, messages: list[Message]) -> list[Turn]: ...
-    def history_change(self) -> str | None: ...
-
-
-def report(template: _Template) -> str:
+def report(template: Any) -> str:
+    """What a `ChatTemplate` does to an episode, as text."""
     lines = [f"{name:<13}{value}" for name, value in _facts(template).items()]
     lines += ["", "A two-turn episode. Tokens are separated by ·, and trained ones are in «».", ""]
     lines += _table(template)
@@ -47,7 +31,7 @@ def report(template: _Template) -> str:
     return text
 
 
-def _facts(template: _Template) -> dict[str, str]:
+def _facts(template: Any) -> dict[str, str]:
     probe = template.probe
     stop_tokens = [f"{template.codec.decode([id])} ({id})" for id in template.stop_ids]
     system = "system" if probe.takes_system else "system (folded into user)"
@@ -66,7 +50,7 @@ def _facts(template: _Template) -> dict[str, str]:
     }
 
 
-def _table(template: _Template) -> list[str]:
+def _table(template: Any) -> list[str]:
     """The example episode twice, side by side: with its second prompt appended, and rendered afresh."""
     question, _, feedback, _ = CONVERSATION
     first, second = template.to_turns(CONVERSATION)

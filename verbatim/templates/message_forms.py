@@ -1,14 +1,17 @@
 """Putting messages into a form that a given template shows in full. docs/templates.md lists these folds."""
 
 import json
+import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from envs import Message
-from envs.messages import image_part, is_image_part
-from verbatim.templates.call_forms import PLAIN_SPELLING, Spelling
-from verbatim.templates.probe import REASONING_FIELDS, Probe
+from envs.base import image_part, is_image_part
+from verbatim.templates.call_probe import PLAIN_SPELLING, Spelling
+from verbatim.templates.probe import Probe
+from verbatim.templates.probe_messages import ASSISTANT, REASONING_FIELDS, USER
+from verbatim.templates.text_codec import CUT
 from verbatim.user_error import UserError
 
 PLAIN_TOOLS = """You can call these tools:
@@ -219,3 +222,113 @@ def _fold_assistant(message: Message, probe: Probe, spelling: Spelling | None, t
     if len(message.get("tool_calls", ())) > 1 and not probe.takes_parallel_calls:  # gptoss would drop the others.
         raise UserError(f"{template_name} shows only one tool call in a message. Give each its own message.")
     return message
+
+
+# ---- An assistant's message as the one text that a model writes: its reasoning, if any, and then its content ----
+
+# A reply that went on from a prefill keeps the prefill's text under this key, so that SFT does not train it.
+PREFILL_KEY = "prefill"
+
+
+def written_text(message: Message, probe: Probe) -> str:
+    """Reasoning from a field of its own gets the template's markers. Reasoning in the content stays as it is."""
+    message = as_text_message(message)
+    reasoning = pop_reasoning(message)
+    if not reasoning:
+        return message["content"]
+    before, after = probe.reasoning_frame
+    return before + reasoning + after + message["content"].lstrip()
+
+
+def prefill_text(message: Message, probe: Probe) -> str:
+    """What the model has written already when it goes on from `message`."""
+    text = _unfinished_text(message, probe)
+    if probe.trims_content:
+        return text.strip()
+    return text
+
+
+def joined_message(prefill: Message, rest: Message, probe: Probe) -> Message:
+    """The one message that `prefill` begins and `rest` ends."""
+    start = _unfinished_text(prefill, probe)
+    message = {**rest, "content": start + written_text(rest, probe), PREFILL_KEY: start}
+    pop_reasoning(message)
+    return message
+
+
+def _unfinished_text(message: Message, probe: Probe) -> str:
+    message = as_text_message(message)
+    if message.get("tool_calls"):
+        raise UserError("the prompt ends with a tool call, which no reply can go on from. Add the call's result.")
+    text = written_text(message, probe)
+    if not message["content"]:
+        _, after = probe.reasoning_frame
+        text = text.removesuffix(after)  # There is only reasoning so far, and the model goes on with that.
+    return text
+
+
+def joined_to_prompt(prompt: str, text: str, opener: str) -> str:
+    """What must follow `prompt` for the reply to be `text`. deepseek_r1_distill's prompt has the opener already."""
+    if not prompt.rstrip().endswith(opener) or not text.lstrip().startswith(opener):
+        return text
+    space_in_prompt = prompt.removeprefix(prompt.rstrip())
+    return text.lstrip().removeprefix(opener).removeprefix(space_in_prompt)
+
+
+def without_prefill(text: str, prefill: str) -> str | None:
+    """The rest of `text`, or None if it does not start with `prefill`. Parsing may have changed white space."""
+    if text.startswith(prefill):
+        return text.removeprefix(prefill)
+    words = [re.escape(word) for word in prefill.split()]
+    match = re.match(r"\s*" + r"\s*".join(words), text)
+    if not match:
+        return None
+    rest = text[match.end() :]
+    if prefill[-1].isspace():
+        return rest.lstrip()
+    return rest
+
+
+# ---- Putting replies that a template refuses into a form that it takes ----
+#
+# Without this, a bad reply would fail its episode, and so never be penalised. Ministral refuses an empty reply, and a
+# result after a malformed call. gptoss refuses content beside reasoning and a call.
+
+# It takes messages, and says whether the template renders them.
+Renders = Callable[[list[Message]], bool]
+
+
+def with_replies_accepted(messages: list[Message], probe: Probe, renders: Renders) -> list[Message]:
+    """Each reply, with the messages that answer it, takes the first form that the template accepts."""
+    messages = [as_text_message(message) for message in messages]
+    starts = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    if not starts:
+        return messages
+    accepted = messages[: starts[0]]
+    for start, end in zip(starts, [*starts[1:], len(messages)], strict=True):
+        exchange = messages[start:end]
+        later = [ASSISTANT, USER] if end < len(messages) else []
+        forms = (form for form in _forms(exchange, probe) if renders([USER, *form, *later]))
+        accepted += next(forms, exchange)
+    return accepted
+
+
+def _forms(exchange: list[Message], probe: Probe) -> Iterator[list[Message]]:
+    """From the least changed to the most."""
+    yield exchange
+
+    reply, *answers = exchange
+    calls = reply.get("tool_calls", [])
+    if calls and reply["content"]:
+        joined = {**reply, "content": ""}
+        reasoning = pop_reasoning(joined)
+        joined["reasoning_content"] = f"{reasoning or ''}\n\n{reply['content']}".lstrip()
+        yield [joined, *answers]
+
+    as_user = [result_as_user(answer) if answer["role"] == "tool" else answer for answer in answers]
+    written_calls = "".join(probe.calls.write([call]) or str(call["function"]) for call in calls)
+    text = written_text(reply, probe) + written_calls
+    without_markup = re.sub(r"[<\[]", lambda match: match[0] + CUT, text)
+    for content in (text, without_markup, f"{without_markup} ", f"{without_markup}..."):
+        for following in (answers, as_user):
+            yield [{"role": "assistant", "content": content}, *following]

@@ -7,23 +7,20 @@ from collections.abc import Callable
 from typing import Any
 
 from envs import Message
-from verbatim.templates.call_forms import CallForm, find_call_form
-from verbatim.templates.call_probe import CallProbe
-from verbatim.templates.markup import after, before
-from verbatim.templates.probe_messages import (  # noqa: F401
-    ARGUMENTS,
+from verbatim.templates.call_probe import CallForm, CallProbe, find_call_form
+from verbatim.templates.probe_messages import (
     ASK,
     ASSISTANT,
-    CALL,
     CALLER,
     NAME,
-    REASONING_FIELDS,
     SAY,
     SEE,
     THINK,
     TOOLS,
     USER,
     VALUE,
+    after,
+    before,
     observation,
 )
 from verbatim.templates.reasoning import PlainRenders, find_reasoning

@@ -9,8 +9,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from envs import Message
-from verbatim.templates.markup import after, before, common_start, pieces, tags
-from verbatim.templates.probe_messages import ASK, ASSISTANT, CALLER, NAME, REASONING_FIELDS, SAY, THINK
+from verbatim.templates.probe_messages import (
+    ASK,
+    ASSISTANT,
+    CALLER,
+    NAME,
+    REASONING_FIELDS,
+    SAY,
+    THINK,
+    after,
+    before,
+    common_start,
+    pieces,
+    tags,
+)
 from verbatim.templates.reply_parser import split_reasoning
 
 _THINK_FRAME = ("<think>\n", "\n</think>\n\n")

@@ -4,23 +4,29 @@ The templates that comments name, such as gptoss, are files in the chat_template
 """
 
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from envs import Message
-from envs.messages import image_sources
-from verbatim.templates.message_forms import fold
-from verbatim.templates.probe import ASSISTANT, USER, Probe, observation
-from verbatim.templates.refused_replies import with_replies_accepted
-from verbatim.templates.rendered import GenerationPrompt
+from envs.base import image_sources
+from verbatim.templates.derived_parser import DERIVED, Parser
+from verbatim.templates.message_forms import (
+    as_text_message,
+    fold,
+    joined_to_prompt,
+    prefill_text,
+    with_replies_accepted,
+)
+from verbatim.templates.probe import Probe
+from verbatim.templates.probe_messages import ASK, ASSISTANT, SAY, USER, after, before, call, caller, observation
 from verbatim.templates.reply_parser import TOOL_FORMATS, Tools
-from verbatim.templates.reply_text import joined_to_prompt, prefill_text
-from verbatim.templates.round_trip import DERIVED, Parser
 from verbatim.templates.text_codec import CUT, TextCodec, encodable, make_guard
 from verbatim.user_error import UserError, first_line
 
@@ -160,15 +166,15 @@ class Renderer:
         """The ids of a render, in which the images of `messages` are shown. If there are any, it has `images`."""
         if not image_sources(messages):
             return self.codec.encode(text, continues=continues)
-        from verbatim.templates import images
+        from verbatim.images import processor
 
-        return images.encode(self.codec, self.image_processor(), text, messages, continues)
+        return processor.encode_with_images(self.codec, self.image_processor(), text, messages, continues)
 
     def image_processor(self) -> Any:
         """It raises UserError if the model or the template takes no images."""
         if self.model_folder is None:
             raise UserError("a message has image content. Only text can be shown without a model's processor.")
-        from verbatim.image_processor import load_processor
+        from verbatim.images.processor import load_processor
 
         processor = load_processor(self.model_folder, self.processor_kwargs)
         if not self.probe.shows_images("user"):
@@ -326,3 +332,70 @@ class Renderer:
         if of_template:
             of_model -= set(self._control_ids(self.probe.reasoning.closer))
         return sorted(of_model | of_template)
+
+
+# A marker need not be a token of its own: Llama 2 spells [/INST] with ordinary ones.
+_MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]{2,}\]")
+
+
+class GenerationPrompt:
+    """The marker with which a template gives the assistant its turn. A text that ends in it is rendered already."""
+
+    def __init__(self, probe: Probe, control_tokens: Iterable[str]) -> None:
+        self._reasoning_markers = probe.reasoning_markers
+        after_user = after(probe.first, ASK)
+        end_of_user = after(probe.attempt([USER], None, False), ASK)
+        tokens = list(control_tokens)
+
+        # Plain text, such as "Answer:", may end any question, so a template that has only that gets no marker.
+        self._marker = None
+        # mistral adds nothing to the [/INST] that ends the user's message, which the second try finds.
+        for ending in (after_user.removeprefix(end_of_user), after_user):
+            marker = self._without_reasoning_markers(ending).lstrip()
+            if _MARKUP.search(marker) or any(token in marker for token in tokens):
+                self._marker = marker
+                break
+
+    def ends(self, text: str) -> bool:
+        return self._marker is not None and self._without_reasoning_markers(text).endswith(self._marker)
+
+    def _without_reasoning_markers(self, text: str) -> str:
+        """The text may have been rendered with thinking on or off, whatever the setting is here."""
+        opener, closer = self._reasoning_markers
+        return text.rstrip().removesuffix(closer).rstrip().removesuffix(opener).rstrip()
+
+
+# ---- The text that a template puts between a sampled reply and the next one ----
+
+_LATER_REPLY = {"role": "assistant", "content": f"later{SENTINEL[::-1]}"}
+
+
+def text_after_reply(
+    template: Renderer,
+    context: list[Message],
+    calls: list[dict[str, Any]],
+    observed: list[Message],
+    tools: Tools | None,
+) -> str:
+    """`context` came before the reply, and `calls` are those of its message. A stand-in is rendered in its place."""
+    probe = template.probe
+    if calls and as_text_message(observed[0])["role"] == "tool":
+        # gptoss names a result after its call, and ends a call with another token than an answer.
+        stand_in = caller(*[call(one["function"]["name"], {"x": SENTINEL}, one["id"]) for one in calls])
+        render = partial(template.render_as_given, tools=tools, add_generation_prompt=True)
+        with suppress(UserError):  # A template that refuses this exchange gets it as text, as `render` gives it.
+            text = _after_sentinel(probe, render, [*context, stand_in, *observed])
+            return text.removeprefix(probe.calls.tail_of(template.guard(calls[-1])))
+    stand_in = {"role": "assistant", "content": SENTINEL}
+    return _after_sentinel(probe, lambda messages: template.render(messages, tools), [*context, stand_in, *observed])
+
+
+def _after_sentinel(probe: Probe, render: Callable[[list[Message]], str], messages: list[Message]) -> str:
+    ends_as_user = as_text_message(messages[-1])["role"] != "tool" or not probe.takes_calls
+    if not (probe.moves_opening and ends_as_user):
+        return after(render(messages), SENTINEL)
+    # The first prompt has the system text already. One more turn draws the template's copy of it out of the way.
+    longer = render([*messages, _LATER_REPLY, USER])
+    text = before(after(longer, SENTINEL), _LATER_REPLY["content"])
+    header_in_history = before(after(probe.second, ASK), SAY)
+    return text.removesuffix(header_in_history) + after(probe.first, ASK)

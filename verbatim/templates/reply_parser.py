@@ -5,13 +5,279 @@ ones, for the env to answer, so each format is a function from text to (content,
 such a function for any other format.
 """
 
+import ast
+import json
+import math
 import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from envs import ToolCall
-from verbatim.templates.literals import read_json
-from verbatim.templates.tagged_arguments import TaggedArguments, Tools, parameters_of
+from verbatim.templates.probe_messages import SPACE, loose_pattern
+
+# ---- Values as models write them in calls: JSON, Python's literals, and Gemma 4's dialect ----
+#
+# Each reader takes a text and a place in it. It returns the value and the place after it, or raises ValueError.
+
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_SPACE = re.compile(r"\s*")
+_WORD = re.compile(r"[\w.+-]+")
+_BARE_KEY = re.compile(r"[^\s:=,'\"(){}\[\]<>][^\n:=,(){}\[\]<>]*")
+_STRING = re.compile(r"""("{3}|'{3}|"|')(?:\\.|(?!\1)[^\\])*+\1""", re.DOTALL)
+_CLOSERS = {"{": "}", "[": "]", "(": ")"}
+
+
+def skip_space(text: str, place: int) -> int:
+    match = _SPACE.match(text, place)
+    assert match
+    return match.end()
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of two values for one key, either may be the one that was meant."""
+    value: dict[str, Any] = {}
+    for key, item in pairs:
+        if key in value:
+            raise ValueError(f'"{key}" is given twice')
+        value[key] = item
+    return value
+
+
+def _finite(written: str) -> float:
+    """Python reads NaN, Infinity and 1e999. JSON has no such numbers, so no client or server could be sent them."""
+    number = float(written)
+    if not math.isfinite(number):
+        raise ValueError(f"{written[:20]} is not a finite number")
+    return number
+
+
+# It is not strict, so that a string may hold a raw newline.
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=unique_keys, parse_float=_finite, parse_constant=_finite)
+
+
+def read_json(text: str, place: int) -> tuple[Any, int]:
+    return _DECODER.raw_decode(text, skip_space(text, place))
+
+
+@dataclass(frozen=True)
+class Literals:
+    """`raw_quote` stands around strings in which nothing is escaped, such as Gemma 4's <|"|>."""
+
+    raw_quote: str = ""
+
+    def read_arguments(self, text: str, place: int) -> tuple[dict[str, Any], int]:
+        """Either {key: value, ...} or (key=value, ...)."""
+        place = skip_space(text, place)
+        if not text.startswith(("{", "("), place):
+            raise ValueError("the arguments are missing")
+        # lfm2_2_5 escapes nothing between the quotes of an argument, but writes JSON inside a list or an object.
+        is_plain_quote = len(self.raw_quote) == 1
+        return self._pairs(text, place, inner=Literals() if is_plain_quote else self)
+
+    def read(self, text: str, place: int, inner: "Literals | None" = None) -> tuple[Any, int]:
+        """`inner` reads what is nested in the value."""
+        inner = inner or self
+        place = skip_space(text, place)
+        if self.raw_quote and text.startswith(self.raw_quote, place):
+            return self._raw_string(text, place)
+        if text.startswith("{", place):
+            return inner._pairs(text, place, inner)
+        if text.startswith(("[", "("), place):
+            return inner._items(text, place)
+        if match := _STRING.match(text, place):
+            return _unescaped(match[0]), match.end()
+        match = _WORD.match(text, place)
+        if not match:
+            raise ValueError(f"expected a value at {text[place : place + 20]!r}")
+        if match[0].lower() in _WORDS:
+            return _WORDS[match[0].lower()], match.end()
+        return _DECODER.decode(match[0]), match.end()
+
+    def _raw_string(self, text: str, place: int) -> tuple[str, int]:
+        quote = re.escape(self.raw_quote)
+        # An apostrophe inside the string is told from the closing quote by what follows it.
+        ends_argument = r"(?=\s*+(?:,\s*\w+\s*=|,?\s*\)\s*(?:[,\]<\n]|$)))" if len(self.raw_quote) == 1 else ""
+        match = re.compile(f"{quote}(.*?){quote}{ends_argument}", re.DOTALL).match(text, place)
+        if not match:
+            raise ValueError("a string is not closed")
+        is_ambiguous = len(self.raw_quote) == 1 and re.search(rf"\w={quote}", match[1])
+        if is_ambiguous:
+            raise ValueError("a string is not closed before the next argument")
+        return match[1], match.end()
+
+    def _pairs(self, text: str, place: int, inner: "Literals") -> tuple[dict[str, Any], int]:
+        closer = _CLOSERS[text[place]]
+        sign = ":" if closer == "}" else "="
+        pairs = []
+        place = skip_space(text, place + 1)
+        while not text.startswith(closer, place):
+            key, place = inner._key(text, place)
+            place = skip_space(text, place)
+            if not text.startswith(sign, place):
+                raise ValueError(f'expected "{sign}" after "{key}"')
+            value, place = self.read(text, place + 1, inner)
+            pairs.append((key, value))
+            place = _next_item(text, place, closer)
+        return unique_keys(pairs), place + 1
+
+    def _key(self, text: str, place: int) -> tuple[str, int]:
+        if match := _BARE_KEY.match(text, place):
+            return match[0].rstrip(), match.end()
+        key, place = self.read(text, place)
+        if not isinstance(key, str):
+            raise ValueError("a key must be a string")
+        return key, place
+
+    def _items(self, text: str, place: int) -> tuple[list[Any], int]:
+        closer = _CLOSERS[text[place]]
+        items = []
+        place = skip_space(text, place + 1)
+        while not text.startswith(closer, place):
+            item, place = self.read(text, place)
+            items.append(item)
+            place = _next_item(text, place, closer)
+        return items, place + 1
+
+
+def _next_item(text: str, place: int, closer: str) -> int:
+    place = skip_space(text, place)
+    if text.startswith(",", place):
+        return skip_space(text, place + 1)
+    if not text.startswith(closer, place):
+        raise ValueError(f'expected "," or "{closer}"')
+    return place
+
+
+def _unescaped(quoted: str) -> str:
+    try:
+        return json.loads(quoted, strict=False)
+    except ValueError:
+        pass  # It is in Python's quotes, or has one of Python's escapes.
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python warns of "\d", and keeps it as it is.
+            return ast.literal_eval(quoted.replace("\n", "\\n").replace("\r", "\\r"))
+    except SyntaxError:
+        raise ValueError(f"cannot read the string {quoted[:20]}") from None
+
+
+# ---- Arguments that stand between tags ----
+
+Tools = list[dict[str, Any]]
+
+_STRING_TYPES = {"string", "str", "text"}
+_NULL_TYPES = {"null", "none", "nonetype"}
+_MAX_SCHEMA_DEPTH = 16  # A schema may refer to itself.
+
+
+@dataclass(frozen=True)
+class TaggedArguments:
+    """Each argument is `before_key`, its key, `after_key`, its value and `after_value`."""
+
+    before_key: str
+    after_key: str
+    after_value: str
+    # What takes the place of `after_key` before other values than strings. DeepSeek writes string="false" there.
+    after_other_keys: tuple[str, ...] = ()
+
+    def read(self, text: str, place: int, parameters: dict[str, Any]) -> tuple[dict[str, Any], int]:
+        """The arguments from `place` on, and the place after them. `parameters` is the tool's schema."""
+        after_key = "|".join(loose_pattern(ending) for ending in (self.after_key, *self.after_other_keys))
+        start = re.compile(rf"{loose_pattern(self.before_key)}{SPACE}([^<>\n\"]{{1,128}}?){SPACE}({after_key})")
+        closer = self.after_value.strip()
+        space_before = self.after_key.removeprefix(self.after_key.rstrip())
+        space_after = self.after_value.removesuffix(self.after_value.lstrip())
+
+        pairs = []
+        while match := start.match(text, skip_space(text, place)):
+            key = match[1]
+            end = text.find(closer, match.end())
+            if end < 0:
+                raise ValueError(f'the value of "{key}" was cut short')
+            value = text[match.end() : end]
+            if start.search(value):
+                raise ValueError(f'the value of "{key}" lacks its {closer}')
+            value = value.removeprefix(space_before).removesuffix(space_after)
+            types = allowed_types(_schema_of(key, parameters), parameters)
+            if self.after_other_keys and (not types or types & _STRING_TYPES):
+                is_marked_string = re.fullmatch(loose_pattern(self.after_key), match[2])
+                if is_marked_string:
+                    types = {"string"}
+                elif types != {"string"}:
+                    types = set()
+            pairs.append((key, _typed(value, types)))
+            place = end + len(closer)
+        return unique_keys(pairs), place
+
+
+def parameters_of(tools: Tools, name: str) -> dict[str, Any]:
+    for tool in tools:
+        function = tool.get("function", tool)
+        if function.get("name") == name:
+            return function.get("parameters") or function.get("input_schema") or function.get("inputSchema") or {}
+    return {}
+
+
+def _schema_of(key: str, parameters: dict[str, Any]) -> Any:
+    properties = parameters.get("properties", parameters)  # Some data sets list the arguments directly.
+    return (properties or {}).get(key, parameters.get("additionalProperties"))
+
+
+def allowed_types(schema: Any, root: dict[str, Any], depth: int = 0) -> set[str]:
+    """The names of the types that a schema allows, in lower case. It is empty if the schema does not say."""
+    if isinstance(schema, str):
+        schema = {"type": schema}
+    if not isinstance(schema, dict) or depth > _MAX_SCHEMA_DEPTH:
+        return set()
+    types = _named_types(schema.get("type") or [])
+    values = [schema["const"]] if "const" in schema else _listed(schema, "enum")
+    types |= {type(value).__name__.lower() for value in values}
+    if schema.get("nullable") and types:
+        types.add("null")
+
+    options = [option for key in ("anyOf", "oneOf", "allOf") for option in _listed(schema, key)]
+    if "$ref" in schema:
+        options.append(_referred(schema["$ref"], root))
+    for option in options:
+        types |= allowed_types(option, root, depth + 1)
+    return types
+
+
+def _listed(schema: dict[str, Any], key: str) -> Sequence[Any]:
+    """A malformed schema says nothing about the type. It may be an agent's, and must not end the run."""
+    value = schema.get(key)
+    return value if isinstance(value, list | tuple) else ()
+
+
+def _named_types(written: str | list[Any]) -> set[str]:
+    """From "string", ["string", "null"], "STRING", "str, optional" or "Optional[str]"."""
+    text = " ".join(map(str, written)) if isinstance(written, list) else str(written)
+    text = re.sub(r"(optional|union)\[", r"\1 ", text.lower())
+    text = re.sub(r"\[.*?\]", "", text)  # The str of list[str] is not the argument's type.
+    names = {"null" if word == "optional" else word for word in re.findall(r"\w+", text)}
+    return {"string" if name in _STRING_TYPES else name for name in names}
+
+
+def _referred(reference: Any, root: Any) -> Any:
+    for key in str(reference).split("/")[1:]:
+        root = root.get(key) if isinstance(root, dict) else None
+    return root
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    """The text itself if a string is allowed or the text is no literal, and otherwise its value."""
+    if types & _STRING_TYPES:
+        is_null = types & _NULL_TYPES and text in ("null", "None")
+        return None if is_null else text
+    try:
+        value, end = Literals().read(text, 0)
+    except (ValueError, RecursionError):
+        return text
+    return text if text[end:].strip() else value
+
+
+# ---- The formats ----
 
 Parsed = tuple[str, list[ToolCall]]  # the content, and the calls
 

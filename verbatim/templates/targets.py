@@ -4,13 +4,20 @@ The templates that comments name, such as gptoss, are files in the chat_template
 """
 
 from envs import Message
-from envs.messages import image_sources
+from envs.base import image_sources
 from episode import Turn
-from verbatim.templates.message_forms import as_text_message, pop_reasoning
-from verbatim.templates.probe import USER, after, observation
+from verbatim.templates.message_forms import (
+    PREFILL_KEY,
+    as_text_message,
+    joined_to_prompt,
+    pop_reasoning,
+    prefill_text,
+    without_prefill,
+    written_text,
+)
+from verbatim.templates.probe_messages import USER, after, observation
 from verbatim.templates.renderer import SENTINEL, Renderer
 from verbatim.templates.reply_parser import Tools, split_reasoning
-from verbatim.templates.reply_text import PREFILL_KEY, joined_to_prompt, prefill_text, without_prefill, written_text
 from verbatim.templates.text_codec import encodable
 from verbatim.user_error import UserError
 

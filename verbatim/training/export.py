@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from verbatim.atomic import make_empty_folder, replace_folder
 from verbatim.model_files import write_weights
+from verbatim.run.folder import make_empty_folder, replace_folder
 from verbatim.user_error import UserError, first_line
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def export(folder: Path, policy: "Policy", template: Any, base_model: str) -> No
             write_weights(aside, _with_untrained_parts(weights, policy))
             policy.stored_layout.write_configs(aside)
             if template.processor_kwargs:
-                from verbatim.image_processor import save_settings
+                from verbatim.images.processor import save_settings
 
                 save_settings(aside, template.processor_kwargs)
         else:

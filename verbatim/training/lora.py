@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from verbatim.multimodal import tower_names
+from verbatim.model_files import tower_names
 
 ADAPTER = "default"
 

@@ -4,6 +4,7 @@ Every rank calls each method with the same turns, computes its share, and gets t
 """
 
 import math
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -15,12 +16,13 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from verbatim import multimodal
+from episode import Turn
+from verbatim import model_files
+from verbatim.check import TurnFault, find_faults
 from verbatim.console import say
 from verbatim.model_files import load_config
 from verbatim.ranks import Ranks
-from verbatim.training import tree_attention, tree_probe
-from verbatim.training.context_check import Fault, find_faults
+from verbatim.training import tree_attention, tree_recurrence
 from verbatim.training.heads import LogprobHead, ValueHead
 from verbatim.training.lora import Lora
 from verbatim.training.prefix_tree import MicroBatch, PlacedTurn, build_paths, deal, pack
@@ -41,7 +43,7 @@ class Scores:
     entropy: torch.Tensor  # [tokens]
     computed_tokens: int
     loss: float
-    faults: list[Fault] = field(default_factory=list)  # The turns that are not as their engine stamped them.
+    faults: list[TurnFault] = field(default_factory=list)  # The turns that are not as their engine stamped them.
 
 
 class ShardedModel:
@@ -59,10 +61,10 @@ class ShardedModel:
         self._load()
         for name, weight in root.named_parameters():  # Loading forgets which weights are frozen.
             weight.requires_grad_(name in trainable)
-        for tower in multimodal.tower_modules(self.model):
+        for tower in model_files.tower_modules(self.model):
             for weight in tower.parameters():
                 weight.data = weight.data.to(config.dtype)
-        self._own_attention = tree_probe.own_attention(self.model)
+        self._own_attention = own_attention(self.model)
         self._images: Any = None  # An ImageBatches, once there are images.
         self.tree_obstacle = self._choose_attention()
         self.trained = {name: weight for name, weight in root.named_parameters() if weight.requires_grad}
@@ -115,7 +117,7 @@ class ShardedModel:
         """Compare a pass with an image against the model's own, once. If the tree differs, it trains on rows."""
         if self._images is not None:
             return
-        from verbatim.training.image_batches import ImageBatches
+        from verbatim.images.tower import ImageBatches
 
         self._images = ImageBatches(self.root, self.config, self.ranks.device)
         own_obstacle = self._images.find_obstacle(self._own_attention, tries_tree=self.tree_obstacle is None)
@@ -126,7 +128,7 @@ class ShardedModel:
             say(f"note: the model has {obstacle}, so it trains one path a row: as exact, but slower.")
             break
 
-    def find_faults(self, turns: Sequence[PlacedTurn]) -> list[Fault]:
+    def find_faults(self, turns: Sequence[PlacedTurn]) -> list[TurnFault]:
         """What `score` would find wrong with `turns`, without its forward passes."""
         faults = []
         for run in self._own_runs(turns):
@@ -134,7 +136,7 @@ class ShardedModel:
             faults += run_faults
         return self._of_all_ranks(faults)
 
-    def _checked(self, run: list[Any]) -> tuple[MicroBatch, list[Fault]]:
+    def _checked(self, run: list[Any]) -> tuple[MicroBatch, list[TurnFault]]:
         """The run as packed on the host, and what is wrong with its turns when they are read back from there."""
         batch = pack(run, self.tree_obstacle is None, _HOST)
         return batch, find_faults(run, batch, self._temperature())
@@ -146,7 +148,7 @@ class ShardedModel:
     def _temperature(self) -> float | None:
         return getattr(self.root, "temperature", None)  # A value head has none.
 
-    def _of_all_ranks(self, faults: list[Fault]) -> list[Fault]:
+    def _of_all_ranks(self, faults: list[TurnFault]) -> list[TurnFault]:
         return [fault for own in self.ranks.gather(faults) for fault in own]
 
     def step(self, lr: float, weight_decay: float = 0.0, max_grad_norm: float = 1.0) -> float:
@@ -166,7 +168,7 @@ class ShardedModel:
         """All that training changes, by name. A checkpoint is loaded into these same tensors."""
         state = {}
         for own_name, weight in self.trained.items():
-            name = multimodal.name_in_checkpoints(own_name, self.model.config)
+            name = model_files.name_in_checkpoints(own_name, self.model.config)
             state[name] = weight.detach()
             for key, value in self.optimizer.state[weight].items():
                 # AdamW's step is a scalar, and a checkpoint needs at least one dimension.
@@ -197,13 +199,12 @@ class ShardedModel:
 
     def _choose_attention(self) -> str | None:
         """Switch to tree attention if it gives what a plain forward pass does. If not, return what is in the way."""
-        own_attention = self._own_attention
-        self.model.set_attn_implementation(own_attention)
-        own_obstacle = tree_probe.find_obstacle(self.root, self.config.dtype, self.ranks.device)
+        self.model.set_attn_implementation(self._own_attention)
+        own_obstacle = find_obstacle(self.root, self.config.dtype, self.ranks.device)
         self._reshard()
         for obstacle in self.ranks.gather(own_obstacle):  # All ranks must take the same path.
             if obstacle:
-                self.model.set_attn_implementation(own_attention)
+                self.model.set_attn_implementation(self._own_attention)
                 return obstacle
         self.model.set_attn_implementation(tree_attention.NAME)
         return None
@@ -228,8 +229,8 @@ class Policy(ShardedModel):
             model.requires_grad_(False)
         # Only a multimodal checkpoint needs this: a model of text alone names its weights as its files do.
         self.stored_layout = None
-        if multimodal.is_multimodal(load_config(config.folder)):
-            self.stored_layout = multimodal.StoredLayout(config.folder)
+        if model_files.is_multimodal(load_config(config.folder)):
+            self.stored_layout = model_files.StoredLayout(config.folder)
         self.lora = Lora(model, lora_rank, lora_alpha) if lora_rank else None
         self.seed = seed
         super().__init__(LogprobHead(model, temperature), config, ranks)
@@ -287,7 +288,7 @@ class Policy(ShardedModel):
         """Without adapters, towers, and the second name of a tied weight."""
         with self._without_adapters():
             state = self.model.state_dict()
-        towers = multimodal.tower_names(self.model)
+        towers = model_files.tower_names(self.model)
         tied = self.model.all_tied_weights_keys
         return {name: tensor for name, tensor in state.items() if name not in tied and not name.startswith(towers)}
 
@@ -323,8 +324,8 @@ class Critic(ShardedModel):
 
 
 def _empty_language_model(folder: Path, dtype: torch.dtype) -> Any:
-    model = empty_model(multimodal.auto_class(folder), folder, dtype)
-    towers = multimodal.tower_names(model)
+    model = empty_model(model_files.auto_class(folder), folder, dtype)
+    towers = model_files.tower_names(model)
     for name, weight in model.named_parameters():
         weight.requires_grad_(not name.startswith(towers))
     return model
@@ -348,3 +349,59 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.device_mesh.size() == 1:
         return tensor.to_local()  # Gathering would make a needless copy.
     return tensor.full_tensor()
+
+
+# ---- Finding out whether a model computes on the prefix tree just what it does in a plain forward pass ----
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_BRANCHES = 3
+_REPLY_TOKENS = 4
+_PROMPT_TOKENS = tree_recurrence.CHUNK + 4  # A recurrent layer must carry its state from one chunk to the next.
+
+
+def own_attention(model: Any) -> str:
+    """The attention for plain rows. The default one leaves out soft-capping, which Gemma 2 has."""
+    config = model.config.get_text_config()
+    if getattr(config, "attn_logit_softcapping", None):
+        return "eager"
+    return config._attn_implementation
+
+
+@torch.no_grad()
+def find_obstacle(root: Any, dtype: torch.dtype, device: torch.device) -> str | None:
+    """What keeps the model off the tree, if anything. `root` is a head, with the model set to its own attention."""
+    model = root.model
+    config = model.config.get_text_config()
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    recurrent = layer_types - _ATTENTION_LAYERS
+    # A layer with chunks of its own, such as Llama 4's, would pass any probe that is shorter than those.
+    unserved = recurrent - tree_recurrence.served_layers(model)
+    if unserved:
+        return f"{' and '.join(sorted(unserved))} layers"
+    if recurrent:
+        tree_recurrence.install(model)
+
+    # Three replies to one prompt differ in their first id. The ids are common ones: rare ones blow up bf16's rounding.
+    ids = [config.vocab_size // 100 + offset for offset in range(10)]
+    prompt = random.Random(0).choices(ids[:4], k=_PROMPT_TOKENS)
+    first_ids = ids[4:7]
+    turns = [Turn(prompt, [first_id, *ids[7:]]) for first_id in first_ids]
+    paths = build_paths([(index * _REPLY_TOKENS, turn) for index, turn in enumerate(turns)])
+    expected, _ = root(pack(paths[-1:], False, device))  # [reply tokens], of the last branch
+    tree = pack(paths, True, device)
+
+    def poison(module: Any, inputs: Any, embeddings: torch.Tensor) -> torch.Tensor:
+        """The middle branch is fed NaN, so that a leak into the last one shows even through bf16's noise."""
+        return embeddings.masked_fill((tree.input_ids == first_ids[1]).unsqueeze(-1), math.nan)
+
+    model.set_attn_implementation(tree_attention.NAME)
+    with tree_attention.noting_obstacles() as obstacles, model.get_input_embeddings().register_forward_hook(poison):
+        outputs, _ = root(tree)
+    if obstacles:
+        return obstacles[0]
+
+    found = outputs[tree.tokens >= (_BRANCHES - 1) * _REPLY_TOKENS]
+    tolerance = 1e-3 if dtype == torch.float32 else 0.5
+    if (found - expected).abs().mean() < tolerance:  # NaN fails this.
+        return None
+    return "layers that mix tokens outside attention"

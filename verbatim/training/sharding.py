@@ -16,8 +16,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 
 from verbatim.hardware import compute_dtype
-from verbatim.model_files import load_config, weight_files
-from verbatim.multimodal import tower_modules
+from verbatim.model_files import load_config, tower_modules, weight_files
+from verbatim.run.shared_flags import completed
 from verbatim.user_error import UserError, first_line
 
 
@@ -33,15 +33,15 @@ class ModelConfig:
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace, folder: Path) -> "ModelConfig":
-        """A script need not have all of these flags: train_sft.py has no engine to offload for."""
+        args = completed(args)
         return cls(
             folder=folder,
             dtype=compute_dtype(args.dtype),
-            micro_batch_tokens=getattr(args, "micro_batch_tokens", cls.micro_batch_tokens),
-            activation_checkpointing=getattr(args, "activation_checkpointing", cls.activation_checkpointing),
-            hybrid_shard=getattr(args, "hybrid_shard", cls.hybrid_shard),
-            offload=getattr(args, "offload", cls.offload),
-            processor_kwargs=getattr(args, "processor_kwargs", {}),
+            micro_batch_tokens=args.micro_batch_tokens,
+            activation_checkpointing=args.activation_checkpointing,
+            hybrid_shard=args.hybrid_shard,
+            offload=args.offload,
+            processor_kwargs=args.processor_kwargs,
         )
 
 

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from episode import Episode
+from verbatim.check import TurnFault
 from verbatim.model_files import load_config, load_tokenizer
 from verbatim.ranks import Ranks
-from verbatim.training.context_check import Fault
 from verbatim.training.policy import Policy
 from verbatim.training.prefix_tree import MicroBatch
 from verbatim.training.sharding import ModelConfig
@@ -48,7 +48,7 @@ class Teacher(Policy):
         student_logprobs = student.score(batch.turns(batch.everything), batch.size).outputs
         return float((student_logprobs - self.logprobs(batch)).mean())
 
-    def _checked(self, run: list[Any]) -> tuple[MicroBatch, list[Fault]]:
+    def _checked(self, run: list[Any]) -> tuple[MicroBatch, list[TurnFault]]:
         """Models pad their vocabularies to different sizes, as Qwen2.5's do. Its last id stands in for any more."""
         batch, faults = super()._checked(run)
         batch.input_ids.clamp_(max=self._last_id)

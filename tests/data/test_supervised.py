@@ -1,0 +1,200 @@
+"""What SFT shows and trains, for each form of row."""
+
+import json
+
+import pytest
+from runs import write_jsonl
+from templates_at_hand import NAMES, encode
+from templates_at_hand import load as shipped
+from test_renderer import OPENING
+from tiny import make_tokenizer
+
+import train_sft
+from chat_template import ChatTemplate
+from episode import Episode, Turn
+from verbatim.data.supervised import load_conversations
+from verbatim.data.tasks import DataRecord
+from verbatim.user_error import UserError
+
+CHATML = ChatTemplate(make_tokenizer(), "chatml")
+ASKED = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+THOUGHT = "<think>\nSix sevens.\n</think>\n\n42"
+STOCK = {"name": "stock", "description": "How many.", "parameters": {"type": "object", "properties": {}}}
+
+
+def user(content, **fields):
+    return {"role": "user", "content": content, **fields}
+
+
+def assistant(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+def custom(body, head=""):
+    """ChatML in which `body` writes the message `m`."""
+    turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n" + body + "<|im_end|>\n{% endfor %}"
+    source = head + turns + "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    return ChatTemplate(make_tokenizer(template=source))
+
+
+@pytest.fixture
+def turns(tmp_path):
+    """The prompt and the target of each turn that a row is trained in, as text."""
+
+    def read(row, template=CHATML, *flags, record=None):
+        args = train_sft.parse(["--data", str(write_jsonl(tmp_path / "a.jsonl", [row])), "--eval-every", "0", *flags])
+        data, _ = load_conversations(args, template, 4096, record)
+        decode = template.codec.decode
+        return [(decode(turn.prompt_ids), decode(turn.sampled_ids)) for turn in data.sample(1)[0].turns]
+
+    return read
+
+
+def retry(first, second, **columns):
+    return {"messages": [user("Q"), assistant("41", **first), user("Again."), assistant("42", **second)], **columns}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        retry({"weight": 0}, {"weight": 1.0}),
+        retry({"train": False}, {}),
+        retry({"Loss": "false"}, {"Loss": None}),
+        retry({"loss_mask": 0}, {"loss_mask": 1}),
+        retry({"mask": True}, {"mask": False}),
+        retry({"masked": True}, {}),
+        retry({}, {}, loss_mask=[0, 0, 0, 1]),
+    ],
+)
+def test_a_masked_message_is_shown_and_not_trained(row, turns):
+    ((prompt, target),) = turns(row)
+    assert "41" in prompt and target == "42<|im_end|>"
+
+
+def test_the_last_message_that_is_not_masked_counts_as_last(turns):
+    assert turns(retry({}, {"weight": 0}), CHATML, "--train-on", "last") == [(ASKED, "41<|im_end|>")]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (retry({"weight": 0.5}, {}), '"weight" is 0.5'),
+        (retry({}, {}, weight=2), '"weight" is 2'),
+        (retry({"mask": 1}, {}), '"mask" of 1'),
+        (retry({"weight": 0, "train": True}, {}), "disagree"),
+        (retry({"weight": 0}, {"weight": 0}), "masked"),
+        (retry({"train_detail": [{"begin_offset": 0}]}, {}), '"train_detail"'),
+        (retry({}, {}, loss_mask=[0, 1]), "2 values for 4 messages"),
+        (retry({}, {}, images=["a.png"]), '"images"'),
+        (retry({}, {}, chat_template_kwargs={"enable_thinking": False}), '"chat_template_kwargs"'),
+        ({"messages": [user("Q", train=True), assistant("42")]}, "train a user message"),
+        ({"prompt": "Q", "completion": "42", "Image": "a.png"}, '"Image"'),
+        ({"prompt": "Q", "completion": "41", "label": False}, '"label"'),
+        ({"question": "Q", "context": "A passage.", "answer": "42"}, '"context"'),
+        ({"prompt": ASKED, "completion": "42"}, "--raw-prompts"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(row, expected, turns):
+    with pytest.raises(UserError, match=f"row 1: .*{expected}"):
+        turns(row)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "42"}]},
+        {"instruction": "Q", "input": "", "output": "42"},
+        {"Prompt": "Q", "Completion": "42"},
+        {"MESSAGES": [{"Role": "User", "Content": "Q"}, {"Role": "Assistant", "Content": "42"}]},
+        {"messages": [user("Q")], "response": "42"},
+    ],
+)
+def test_each_form_of_row_gives_the_same_turn_after_its_system_column(row, turns):
+    assert turns(row) == [(ASKED, "42<|im_end|>")]
+    assert turns(row | {"System": "Be brief."}) == [
+        (f"<|im_start|>system\nBe brief.<|im_end|>\n{ASKED}", "42<|im_end|>")
+    ]
+
+
+def test_an_alpaca_history_and_input_are_used(turns):
+    first, second = turns({"history": [["Q", "41"]], "instruction": "Multiply.", "input": "6, 7", "output": "42"})
+    assert first == (ASKED, "41<|im_end|>")
+    assert "Multiply.\n\n6, 7" in second[0] and second[1] == "42<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [user("Q"), assistant(THOUGHT)]},
+        {"messages": [user("Q"), assistant("42", reasoning_content="Six sevens.")]},
+        {"prompt": "Q", "reasoning": "Six sevens.", "completion": "42"},
+    ],
+)
+def test_reasoning_is_trained_where_the_template_strips_it(row, turns):
+    strips = custom('{{ m.content.split("</think>")[-1] }}')
+    assert turns(row, strips) == [(ASKED, f"{THOUGHT}<|im_end|>")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_reasoning_is_trained_once_or_a_note_says_that_thinking_is_off(name, turns):
+    template = shipped(name)
+    record = DataRecord()
+    ((prompt, target),) = turns({"messages": [user("Q"), assistant(THOUGHT)]}, template, record=record)
+    reply, _ = template.parse(Turn(encode(template, prompt), encode(template, target)))
+    assert reply.content == "42"
+    assert reply.reasoning == ("" if record.notes else "Six sevens.")
+    assert all("thinking turned off" in note for note in record.notes)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"tools": [STOCK], "messages": [user("Q"), assistant(None, tool_calls=[{"function": {"name": "stock"}}])]},
+        {"functions": [STOCK], "messages": [user("Q"), assistant(None, function_call={"name": "stock"})]},
+        {
+            "Tools": json.dumps([STOCK]),
+            "conversations": [{"from": "human", "value": "Q"}, {"from": "function_call", "value": '{"name": "stock"}'}],
+        },
+    ],
+)
+def test_calls_are_trained_in_a_format_that_has_no_parser(row, turns):
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }} {{ c.function.arguments|tojson }}{% endfor %}"
+    template = custom("{{ m.content }}" + calls, head="{{ tools | tojson if tools }}")
+    ((prompt, target),) = turns(row, template)
+    assert template.tool_format is None
+    assert "How many." in prompt and target == "stock {}<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [user("Q"), assistant("It is")], "completion": " 42"},
+        {"prompt": "Q", "prefill": "It is", "completion": [assistant(" 42")]},
+        {"messages": [user("Q"), assistant("It is", prefix=True), assistant(" 42")]},
+    ],
+)
+def test_a_prefill_is_continued_and_not_trained(row, turns):
+    assert turns(row) == [(f"{ASKED}It is", " 42<|im_end|>")]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill", "llama3_1", "smollm2"])
+@pytest.mark.parametrize(("start", "rest"), [("It is", " wet."), ("<think>\nIt is", " wet.\n</think>\n\nRain.")])
+def test_a_logged_reply_is_trained_from_where_its_prefill_ended(name, start, rest, turns):
+    template = shipped(name)
+    sampled = [*encode(template, rest), template.end_of_turn["user"]]
+    turn = Turn(template.prompt([*OPENING, assistant(start)]), sampled)
+    _, message = template.parse(turn, prefill=assistant(start))
+    row = json.loads(Episode(0, stop_reason="done", messages=[*OPENING, message], turns=[turn]).to_json())
+    assert turns(row, template) == [(template.codec.decode(turn.prompt_ids), template.codec.decode(sampled))]
+
+
+def test_raw_prompts_are_trained_as_they_are(turns):
+    base = ChatTemplate(make_tokenizer(eos="</s>", template=None), raw_prompts=True)
+    assert turns({"prompt": "6 * 7 =", "completion": " 42"}, base) == [("6 * 7 =", " 42</s>")]
+    with pytest.raises(UserError, match="row 1: the model has no chat template"):
+        turns({"messages": [user("Q"), assistant("42")]}, base)
+
+    chat = ChatTemplate(make_tokenizer(eos="</s>"), raw_prompts=True)
+    for completion in ("42", "42<|im_end|>\n"):
+        assert turns({"prompt": ASKED, "completion": completion}, chat) == [(ASKED, "42<|im_end|>")]

@@ -1,0 +1,171 @@
+"""Several sources, the held-out split, unusable rows, and what episodes record of their tasks."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+import runs
+from hypothesis import given
+from hypothesis import strategies as st
+from runs import episodes, train, write_jsonl
+
+import rollout
+from verbatim.data.tasks import Task, content_hash, mixed_positions, set_names
+from verbatim.user_error import UserError
+
+
+def texts(folder, name, numbers):
+    return write_jsonl(folder / f"{name}.jsonl", [{"text": f"{name} {number}"} for number in numbers])
+
+
+def played(out, step, kind="step"):
+    return [episode.task["text"] for episode in episodes(out, step, kind)]
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 7))
+def test_sources_are_drawn_by_weight_and_no_row_repeats_before_its_source_runs_out(weights, size):
+    counts = [5, 11, 3, 40][: len(weights)]
+    drawn = [place for step in range(1, 31) for place in mixed_positions(counts, weights, 0, step, size)]
+    assert drawn == mixed_positions(counts, weights, 0, 1, 30 * size)
+    for source, count in enumerate(counts):
+        own = [position for drawn_from, position in drawn if drawn_from == source]
+        assert abs(len(own) - len(drawn) * weights[source] / sum(weights)) <= 1.5
+        assert len(set(own[:count])) == min(count, len(own))
+
+
+def test_without_weights_each_row_is_drawn_equally_often():
+    assert set(Counter(mixed_positions([2, 6], None, 0, 1, 24)).values()) == {3}
+
+
+@pytest.mark.parametrize(
+    ("sources", "names"),
+    [
+        (["data/gsm8k.jsonl", "aime.parquet"], ["gsm8k", "aime"]),
+        (["a/test.jsonl", "b/test.jsonl"], ["a-test", "b-test"]),
+        (["a.csv", "a.jsonl"], ["a-1", "a-2"]),
+        (["openai/gsm8k:main", "Qwen/math-1.5"], ["gsm8k:main", "math-1.5"]),
+    ],
+)
+def test_sources_get_short_and_distinct_names(sources, names):
+    assert set_names(sources) == names
+
+
+def test_a_run_mixes_by_weight_and_reports_each_set_by_name(tiny_model, tmp_path, capsys):
+    small, large = texts(tmp_path, "small", range(4)), texts(tmp_path, "large", range(50))
+    easy, hard = texts(tmp_path, "easy", range(2)), texts(tmp_path, "hard", range(9))
+    options = ["--data", small, large, "--data-weights", 3, 1, "--eval-data", easy, hard, "--eval-tasks", 3]
+    before, row = train(
+        tiny_model(), tmp_path / "run", *options, "--prompts-per-step", 4, "--steps", 1, "--eval-every", 1
+    )
+    assert Counter(text.split()[0] for text in played(tmp_path / "run", 1)) == {"small": 12, "large": 4}
+    assert (row["data/small/episodes"], row["data/large/episodes"]) == (12, 4)
+    for name, count in (("easy", 2), ("hard", 3)):
+        rewards = [e.reward for e in episodes(tmp_path / "run", 0, "eval") if e.task["text"].startswith(name)]
+        assert len(rewards) == count and before[f"eval/data/{name}/reward"] == pytest.approx(np.mean(rewards))
+    assert f"hard {before['eval/data/hard/reward']:.3f}" in capsys.readouterr().out
+
+
+def test_a_repeated_flag_overrides_with_a_note(capsys):
+    assert runs.train_grpo.parse("", "--data a.csv --data b.csv".split()).data == "b.csv"
+    assert capsys.readouterr().out.count("--data was given again") == 1
+    with pytest.raises(UserError, match="has 1 numbers, and --data 2 sources"):
+        runs.train_grpo.parse("", "--data a.csv b.csv --data-weights 1".split())
+
+
+def test_a_prompt_that_one_source_holds_out_is_trained_in_none(tiny_model, tmp_path):
+    few, many = (write_jsonl(tmp_path / f"{n}.jsonl", [{"text": str(i)} for i in range(n)]) for n in (10, 40))
+    options = ["--data", few, many, "--eval-every", 1, "--steps", 1, "--prompts-per-step", 50, "--group-size", 2]
+    train(tiny_model(), tmp_path / "run", *options, "--max-turns", 1, "--max-turn-tokens", 1)
+    trained, held_out = set(played(tmp_path / "run", 1)), set(played(tmp_path / "run", 0, "eval"))
+    assert not trained & held_out and len(trained | held_out) == 40
+
+
+WHOLE_FILE = ["--eval-every", 1, "--prompts-per-step", 120, "--group-size", 2, "--max-turns", 1, "--max-turn-tokens", 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["removed", "added"])
+def test_a_run_keeps_its_split_when_the_file_changes(change, tiny_model, tmp_path, capsys):
+    out, data = tmp_path / "run", texts(tmp_path, "row", range(40))
+    train(tiny_model(), out, "--data", data, *WHOLE_FILE, "--steps", 1)
+    held_out = played(out, 0, "eval")
+    assert len(held_out) == 4 and "has changed" not in capsys.readouterr().out
+    trained = [number for number in range(40) if f"row {number}" not in held_out]
+    numbers = sorted(set(range(40)) - set(trained[:12])) if change == "removed" else range(60)
+    train(tiny_model(), out, "--data", texts(tmp_path, "row", numbers), *WHOLE_FILE, "--steps", 2)
+    assert played(out, 2, "eval") == held_out
+    assert set(played(out, 2)) == {f"row {number}" for number in numbers} - set(held_out)
+    assert f"It has {len(numbers)} rows, and had 40" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_released_run_keeps_the_split_that_it_had(tiny_model, tmp_path):
+    """The release did not know "messages" as a prompt, so it hashed such a row whole."""
+    rows = [{"text": str(number), "messages": [{"role": "user", "content": f"{number}?"}]} for number in range(40)]
+    out, data = tmp_path / "run", write_jsonl(tmp_path / "rows.jsonl", rows)
+    train(tiny_model(), out, "--data", data, *WHOLE_FILE, "--steps", 1)
+    config = json.loads((out / "config.json").read_text())
+    del config["data"]
+    (out / "config.json").write_text(json.dumps(config))
+    expected = {row["text"] for row in sorted(rows, key=content_hash)[:4]}
+    train(tiny_model(), out, "--data", data, *WHOLE_FILE, "--steps", 2)
+    assert set(played(out, 2, "eval")) == expected
+    write_jsonl(data, sorted(rows, key=content_hash)[:20])
+    train(tiny_model(), out, "--data", data, *WHOLE_FILE, "--steps", 3)
+    assert set(played(out, 3, "eval")) == expected
+
+
+def test_a_flag_skips_and_counts_unusable_rows(tiny_model, tmp_path, capsys):
+    rows = [{"question": f"{number}?", "answer": "" if number in (1, 3) else number} for number in range(5)]
+    options = ["--env", "gsm8k", "--data", write_jsonl(tmp_path / "rows.jsonl", rows), "--prompts-per-step", 5]
+    with pytest.raises(UserError, match="row 2: .*--skip-bad-rows"):
+        train(tiny_model(), tmp_path / "run", *options, env=None)
+    train(tiny_model(), tmp_path / "run", *options, "--skip-bad-rows", "--steps", 1, env=None)
+    assert {episode.task["question"] for episode in episodes(tmp_path / "run", 1)} == {"0?", "2?", "4?"}
+    assert "skipped 2 of 5 rows" in capsys.readouterr().out
+
+
+def test_rows_that_ask_for_tools_need_an_env(tiny_model, tmp_path):
+    row = {"data_source": "gsm8k", "agent_name": "tool_agent", "prompt": "1 + 1?", "answer": "2"}
+    with pytest.raises(UserError, match="row 1: .*agent_name.*--env"):
+        train(tiny_model(), tmp_path / "run", "--data", write_jsonl(tmp_path / "rows.jsonl", [row]), env=None)
+
+
+def test_an_episode_records_its_task_with_long_values_cut_and_a_stable_id():
+    row = {"text": "x" * 5000, "cases": list(range(99)), 3: object()}
+    task = Task("test", None, row)
+    assert task.record["text"] == "x" * 1000 + "... [5,000 characters]" and len(task.record["cases"]) == 51
+    assert task.id == Task("other", None, dict(reversed(row.items())) | {3: object()}).id
+    assert task.id != Task("test", None, row | {"text": "x" * 5001}).id
+
+
+def evaluate(tiny_model, folder, rows, *extra):
+    options = "--engine transformers --dtype float32 --max-turn-tokens 3 --max-turns 2 --env gsm8k_retry".split()
+    data = write_jsonl(folder / "rows.jsonl", rows)
+    runs.call(rollout.main, ["--model", tiny_model(), "--eval-data", data, "--out", folder / "out", *options, *extra])
+    return episodes(folder / "out", 0, "eval")
+
+
+def test_a_rendered_prompt_is_refused_or_sent_as_it_is(tiny_model, tmp_path):
+    from transformers import AutoTokenizer
+
+    rendered = "<|im_start|>user\n1 + 1?<|im_end|>\n<|im_start|>assistant\n"
+    rows = [{"prompt": rendered, "answer": 2}, {"prompt": [{"role": "user", "content": "1 + 1?"}], "answer": 2}]
+    with pytest.raises(UserError, match="row 1: .*--raw-prompts"):
+        evaluate(tiny_model, tmp_path, rows)
+    raw, templated = evaluate(tiny_model, tmp_path, rows, "--raw-prompts")
+    expected = AutoTokenizer.from_pretrained(tiny_model()).encode(rendered)
+    assert raw.turns[0].prompt_ids == templated.turns[0].prompt_ids == expected
+
+
+@pytest.mark.parametrize("extra", [[], ["--retokenize"]])
+def test_a_reply_goes_on_from_a_prefill(extra, tiny_model, tmp_path):
+    from transformers import AutoTokenizer
+
+    prompt = [{"role": "user", "content": "1 + 1?"}, {"role": "assistant", "content": "Let me see."}]
+    (episode,) = evaluate(tiny_model, tmp_path, [{"prompt": prompt, "answer": 12345}], *extra)
+    first, second = (AutoTokenizer.from_pretrained(tiny_model()).decode(turn.prompt_ids) for turn in episode.turns)
+    assert first == "<|im_start|>user\n1 + 1?<|im_end|>\n<|im_start|>assistant\nLet me see."
+    assert second.startswith(first) and second.count("Let me see.") == 1 and second.count("assistant\n") == 2
+    assert [message["role"] for message in episode.messages] == ["user", "assistant"] * 2

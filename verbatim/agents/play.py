@@ -1,0 +1,386 @@
+"""An episode whose env is an agent. It is one more kind of `play`, for the same scheduler. Start at `play_agent`."""
+
+import copy
+import time
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from envs import AgentEnv, Message, Reply, Step
+from envs.base import Endpoint, _without_keys, image_sources
+from envs.tools import _total
+from episode import Context, Episode, Request, Turn
+from verbatim.agents.chat_api import Answer, Choice, ModelCall, Refusal
+from verbatim.agents.server import CallQueue, PendingCall, server_on
+from verbatim.check import hash_ids
+from verbatim.compact import CompactIds, compact, count_common, to_bytes
+from verbatim.console import say
+from verbatim.data.tasks import content_hash
+from verbatim.sampling.conversation import RolloutConfig
+from verbatim.sampling.scheduler import AnyOf, Job, Play
+from verbatim.user_error import UserError
+from verbatim.workers.results import add_late_reward, describe_failure
+from verbatim.workers.threads import EnvWorker, current_call
+
+# ---- The agent's calls as an episode. A call that extends an earlier one joins its conversation ----
+
+
+@dataclass(eq=False)
+class _Conversation:
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+
+
+@dataclass
+class _Reply:
+    conversation: _Conversation
+    place: int  # among its messages
+    ids: CompactIds
+
+
+class CallHistory:
+    """The calls that have been answered. Each is a turn at once, and `finish` lays out the episode's messages."""
+
+    def __init__(self, episode: Episode) -> None:
+        self._episode = episode
+        self._conversations: list[_Conversation] = []
+        self._replies: list[_Reply] = []  # one for each turn
+        self.changed_replies = 0
+        self.branch_tokens = 0
+
+    def add(self, turn: Turn, messages: list[Message], tools: list[dict[str, Any]], reply: Message) -> None:
+        before = self._replies[-1].ids if self._replies else None
+        ids = turn.compact_ids(before)
+        turn.rewritten = before is not None and ids.kept < before.length
+        self._episode.turns.append(turn)
+        compact(self._episode.turns, start=len(self._replies))
+
+        conversation = self._conversation_of(messages, tools)
+        conversation.messages += [*messages[len(conversation.messages) :], reply]
+        self._replies.append(_Reply(conversation, len(messages), ids))
+
+    def all_messages(self) -> list[Message]:
+        return [message for conversation in self._conversations for message in conversation.messages]
+
+    def messages_through(self, turn_number: int) -> list[Message]:
+        """A turn's context, and its reply."""
+        reply = self._replies[turn_number]
+        return reply.conversation.messages[: reply.place + 1]
+
+    def count_branch(self, messages: list[Message], prompt: bytes) -> None:
+        """If the last reply in `messages` is ours and has other ids now, count the tokens that only it still needs."""
+        places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+        costs = []
+        for reply in self._replies:
+            if [reply.place] == places[-1:] and reply.conversation.messages[: reply.place] == messages[: reply.place]:
+                computed = reply.ids.length - 1  # The last id is only a target.
+                costs.append(computed - count_common(reply.ids.between(0, computed), prompt))
+        if min(costs, default=0):
+            self.changed_replies += 1
+            self.branch_tokens += min(costs)
+
+    def finish(self) -> None:
+        episode = self._episode
+        starts = {}
+        tool_places = {}
+        for conversation in self._conversations:
+            starts[conversation] = len(episode.messages)
+            episode.messages += conversation.messages
+            for tool in conversation.tools:
+                if tool not in episode.tools:
+                    episode.tools.append(tool)
+            tool_places[conversation] = [episode.tools.index(tool) for tool in conversation.tools]
+        for reply in self._replies:
+            start = starts[reply.conversation]
+            episode.contexts.append(Context(start, start + reply.place, tool_places[reply.conversation]))
+
+    def _conversation_of(self, messages: list[Message], tools: list[dict[str, Any]]) -> _Conversation:
+        for conversation in reversed(self._conversations):
+            if conversation.messages == messages[: len(conversation.messages)] and conversation.tools == tools:
+                return conversation
+        self._conversations.append(_Conversation([], tools))
+        return self._conversations[-1]
+
+
+# ---- From the agent's calls to requests for the engine, and from their turns to its answers ----
+
+_said: set[str] = set()  # Each note is given once.
+
+
+@dataclass
+class _Sampling:
+    """A call whose replies are with the engine."""
+
+    call: ModelCall
+    asked: PendingCall
+    messages: list[Message]
+    seeds: dict[int, int] = field(default_factory=dict)  # By the number of each request.
+    turns: dict[int, Turn] = field(default_factory=dict)
+
+
+class AgentSession:
+    """The sampling of one agent's calls. Seeds derive from `key`, the job's. `template` is a `ChatTemplate`."""
+
+    def __init__(
+        self, key: tuple[Any, ...], line: CallQueue, record: CallHistory, template: Any, settings: RolloutConfig
+    ) -> None:
+        self._key = key
+        self._line = line
+        self._record = record
+        self._template = template
+        self._settings = settings
+        self._sampling: dict[int, _Sampling] = {}  # By the number of each request.
+        self._draws: Counter[int] = Counter()  # How many replies each distinct request has had.
+        self._answers: dict[str, tuple[int, int]] = {}  # By id: its turn, and how many instructions it had.
+        self._turn_count = 0
+        self._calls = 0
+        self._parallel_calls = 0
+        self._ignored_settings = 0
+        self._surplus: list[
+            tuple[PendingCall, Refusal]
+        ] = []  # Calls beyond --max-turns that have not been told so yet.
+        self.limit: Refusal | None = None  # It is set while the newest call is one that a limit refused.
+        self.full_contexts: list[Refusal] = []  # Each refusal of a call that was too long.
+
+    def start_calls(self) -> dict[int, Request]:
+        """The requests for the calls that have arrived. A call that cannot be sampled is refused here."""
+        requests: dict[int, Request] = {}
+        max_turns = self._settings.max_turns
+        for call, asked in self._line.take():
+            if self._calls >= max_turns:
+                self.limit = Refusal(f"the episode has made all {max_turns} calls of --max-turns.", "max_turns")
+                self._surplus.append((asked, self.limit))
+                continue
+            try:
+                requests |= self._start(call, asked)
+            except Refusal as refusal:
+                self._line.answer(asked, refusal)
+        # That refusal may end the agent. It waits for the calls within the limit, which would otherwise be lost.
+        while self._surplus and not self._sampling:
+            self._line.answer(*self._surplus.pop())
+        return requests
+
+    def finish_calls(self, turns: dict[int, Turn]) -> None:
+        for number, turn in turns.items():
+            sampling = self._sampling.pop(number)
+            sampling.turns[number] = turn
+            if len(sampling.turns) == len(sampling.seeds):
+                self._answer(sampling)
+
+    def metrics(self) -> dict[str, float]:
+        return {
+            "endpoint_calls": self._calls,
+            "endpoint_parallel_calls": self._parallel_calls,
+            "endpoint_retries": self._line.retries,
+            "endpoint_ignored_settings": self._ignored_settings,
+            "endpoint_changed_replies": self._record.changed_replies,
+            "endpoint_branch_tokens": self._record.branch_tokens,
+        }
+
+    def _start(self, call: ModelCall, asked: PendingCall) -> dict[int, Request]:
+        settings = self._settings
+        messages = self._with_pictures([*call.instructions, *self._earlier_messages(call), *call.messages])
+        prompt = self._prompt(call, messages)
+        room = settings.max_context_tokens - len(prompt)
+        if room < 1:
+            self.limit = _context_is_full(settings.max_context_tokens, len(prompt))
+            self.full_contexts.append(self.limit)
+            raise self.limit
+        self._count(call)
+        self._record.count_branch(messages, to_bytes(prompt))
+
+        max_tokens = min(call.max_tokens or settings.max_turn_tokens, settings.max_turn_tokens, room)
+        # A seed comes from what is asked, and not from when, so the order of calls in parallel does not change it.
+        images = getattr(prompt, "images", ())
+        identity = content_hash([len(prompt), hash_ids(prompt), max_tokens, call.stop, call.samples, *images])
+        sampling = _Sampling(call, asked, messages)
+        requests = {}
+        for _ in range(call.samples):
+            number = self._draws.total()
+            seed = content_hash([*self._key, identity, self._draws[identity]]) >> 1
+            self._draws[identity] += 1
+            sampling.seeds[number] = seed
+            self._sampling[number] = sampling
+            requests[number] = Request(
+                list(prompt), max_tokens, seed, settings.temperature, settings.top_p, call.stop, images
+            )
+        return requests
+
+    def _earlier_messages(self, call: ModelCall) -> list[Message]:
+        if call.previous_answer is None:
+            return []
+        if call.previous_answer not in self._answers:
+            raise Refusal("this episode has no such response.", "previous_response_not_found", "previous_response_id")
+        turn_number, instruction_count = self._answers[call.previous_answer]
+        return self._record.messages_through(turn_number)[instruction_count:]
+
+    def _with_pictures(self, messages: list[Message]) -> list[Message]:
+        if not image_sources(messages):
+            return messages
+        from verbatim.images.pictures import with_pictures
+
+        try:
+            return with_pictures(messages, self._record.all_messages())
+        except UserError as error:
+            raise Refusal(str(error), "invalid_image", param="messages") from None
+
+    def _prompt(self, call: ModelCall, messages: list[Message]) -> list[int]:
+        """A last message of the assistant's is a finished one here, as it is for OpenAI."""
+        try:
+            if call.tools:
+                self._template.checked_tool_format()
+            return self._template.encode(self._template.render(messages, call.tools), messages)
+        except UserError as error:
+            raise Refusal(str(error), param="messages") from None
+        except (RecursionError, TypeError) as error:
+            raise Refusal(f"the messages cannot be rendered: {error}", param="messages") from None
+
+    def _count(self, call: ModelCall) -> None:
+        self.limit = None
+        self._calls += 1
+        if self._sampling:
+            self._parallel_calls += 1
+        if call.ignored:
+            self._ignored_settings += 1
+            say_once(
+                "ignored",
+                f"note: the agent sets {', '.join(call.ignored)}. The endpoint ignores such settings, since the "
+                "trainer must see what was sampled. endpoint_ignored_settings counts the calls that have any.",
+            )
+
+    def _answer(self, sampling: _Sampling) -> None:
+        call = sampling.call
+        turns = [sampling.turns[number] for number in sampling.seeds]
+        seeds = list(sampling.seeds.values())
+        choices = [self._choice(turn, call, seed) for turn, seed in zip(turns, seeds, strict=True)]
+        answer = Answer(f"{seeds[0]:016x}", int(time.time()), len(turns[0].prompt_ids), choices)
+        if not self._line.answer(sampling.asked, answer):
+            return  # The agent has ended without it, so it had no part in the reward.
+        self._answers[answer.id] = (self._turn_count, len(call.instructions))
+        for turn, choice in zip(turns, choices, strict=True):
+            self._record.add(turn, sampling.messages, call.tools, choice.message)
+            self._turn_count += 1
+
+    def _choice(self, turn: Turn, call: ModelCall, seed: int) -> Choice:
+        template = self._template
+        tools = call.tools if call.reads_calls else None
+        stop = [*self._settings.stop, *call.stop]
+        reply, _ = template.parse(turn, tools, stop)
+        if any(one.error for one in reply.tool_calls):
+            reply, _ = template.parse(turn, None, stop)  # The API has no form for a broken call but text.
+        reasoning_tokens = len(template.codec.encode(reply.reasoning, continues=True)) if reply.reasoning else 0
+        message = _as_message(reply, call.stop, seed)
+        count = turn.sampled_count
+        return Choice(message, turn.finish_reason == "length", count, min(reasoning_tokens, count))
+
+
+def _as_message(reply: Reply, stop_strings: list[str], seed: int) -> Message:
+    message: Message = {"role": "assistant", "content": reply.content}
+    if reply.reasoning:
+        message["reasoning_content"] = reply.reasoning
+    # OpenAI's API leaves out the stop string that ended a reply. It is still trained.
+    last_part = "reasoning_content" if reply.reasoning and not reply.content else "content"
+    for stop in sorted(stop_strings, key=len, reverse=True):  # One may be the end of another.
+        if reply.text.endswith(stop):
+            message[last_part] = message[last_part].removesuffix(stop.strip()).rstrip()
+            break
+    for index, call in enumerate(reply.tool_calls):
+        id = f"c{(seed + index) % 10**8:08d}"  # It does not depend on the order of calls, since prompts may show it.
+        function = {"name": call.name, "arguments": call.arguments}
+        message.setdefault("tool_calls", []).append({"id": id, "type": "function", "function": function})
+    return message
+
+
+def _context_is_full(limit: int, length: int) -> Refusal:
+    """Agent libraries know this error by its code, or by these words of its message."""
+    message = f"This model's maximum context length is {limit} tokens. However, your messages have {length} tokens."
+    return Refusal(message, "context_length_exceeded", param="messages")
+
+
+def say_once(name: str, note: str) -> None:
+    if name not in _said:
+        _said.add(name)
+        say(note)
+
+
+# ---- Playing the episode ----
+
+_STOP_REASONS = {"max_turns": "max_turns", "context_length_exceeded": "context"}  # By the code of a refusal.
+
+
+def play_agent(job: Job, episode: Episode, worker: EnvWorker, template: Any, settings: RolloutConfig) -> Play:
+    """Run the agent, and sample a turn for each call that it makes to the endpoint."""
+    env = worker.env
+    assert isinstance(env, AgentEnv)
+    if getattr(env.run, "__func__", None) is AgentEnv.run:
+        raise UserError(f"{type(env).__name__} needs a run(task, endpoint) method.")
+    server = server_on(settings.agent_host)
+    if not settings.max_context_tokens:  # This is the trial at start-up, which runs no agent.
+        episode.stop_reason = "context"
+        return
+
+    line = CallQueue()
+    record = CallHistory(episode)
+    session = AgentSession(job.key, line, record, template, settings)
+
+    def run(endpoint: Endpoint) -> Any:
+        line.clock = current_call.get() or line.clock
+        return env.run(copy.deepcopy(job.task.row), endpoint)
+
+    try:
+        with server.opened(line) as endpoint:
+            running = worker.call(lambda: run(endpoint))
+            running.add_done_callback(lambda _: line.close())
+            while not running.done():
+                turns = yield AnyOf(session.start_calls(), line.wakeup())
+                session.finish_calls(turns)
+    finally:
+        record.finish()
+        episode.metrics |= session.metrics()
+    _conclude(episode, session, running)
+
+
+def _conclude(episode: Episode, session: AgentSession, running: Future[Any]) -> None:
+    error = running.exception()
+    limit = session.limit
+    if error:
+        # An agent that lets the error of a limit end it has run out, as any episode may. If that were a failure,
+        # running out would never be penalised.
+        limit = _limit_behind(error, session)
+        if not limit:
+            raise error
+    episode.stop_reason = _STOP_REASONS[str(limit.code)] if limit else "done"
+    if not episode.turns:
+        if not limit:
+            raise UserError("the agent made no call to the model. Give its client the endpoint's URL and key.")
+        say_once("skipped", f"note: an agent's first call was refused, so its episode is skipped. {limit.message}")
+    elif not error:
+        add_late_reward(episode, _as_step(running.result()), "run")
+
+
+def _as_step(returned: Any) -> Step:
+    if not isinstance(returned, Mapping):
+        return Step(returned)
+    metrics = {_without_keys(str(name)): value for name, value in returned.items()}
+    return Step(_total(returned, "run"), metrics=metrics)
+
+
+def _limit_behind(error: BaseException, session: AgentSession) -> Refusal | None:
+    """The refusal that the error came of. Libraries wrap it in their own, and a program only prints it."""
+    text = describe_failure(error)
+    if session.limit and _quotes(text, session.limit):
+        return session.limit
+    # Calls in parallel may have followed the one that was too long. But the agent may also have compacted, and
+    # then met another error while it was handling that one. So only the last error that is shown counts here.
+    last_error = text.rpartition("Traceback (most recent call last):")[2]
+    for refusal in session.full_contexts:
+        if _quotes(last_error, refusal):
+            return refusal
+    return None
+
+
+def _quotes(text: str, refusal: Refusal) -> bool:
+    last_words = refusal.message[-20:]  # They have no quote that a repr would escape.
+    return last_words in text or (refusal.code == "context_length_exceeded" and refusal.code in text)

@@ -1,0 +1,233 @@
+"""The HTTP server that agents call. There is one in each process, on a thread of its own."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import socket
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from types import ModuleType
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from openai.types import Model
+
+from envs.base import Endpoint, _bypass_proxy, _new_key, _without_keys
+from verbatim.agents import chat_api, responses_api
+from verbatim.agents.chat_api import MODEL_NAME, Answer, ModelCall, Refusal
+from verbatim.user_error import UserError
+from verbatim.workers.processes import _allow_many_open_files
+from verbatim.workers.threads import EnvCall, loop_on_thread
+
+
+def episode_over() -> Refusal:
+    return Refusal("the API key belongs to no episode that is under way.", "invalid_api_key", status=401)
+
+
+@dataclass
+class PendingCall:
+    """A call that has arrived. A retry of it waits for the same outcome."""
+
+    outcome: Future[Answer | Refusal] = field(default_factory=Future)
+    was_abandoned: bool = False  # Its client stopped waiting before the answer came.
+
+
+class CallQueue:
+    """One episode's calls, on their way from the server's thread to the scheduler's."""
+
+    def __init__(self) -> None:
+        self.key = _new_key()
+        self.clock = EnvCall()  # It times the agent, and is paused while a call waits.
+        self.retries = 0
+        self._lock = threading.Lock()
+        self._asked: dict[bytes, list[PendingCall]] = {}  # By a digest of the request.
+        self._inbox: list[tuple[ModelCall, PendingCall]] = []
+        self._wakeup: Future[None] = Future()
+        self._is_closed = False
+
+    def ask(self, call: ModelCall, digest: bytes, is_retry: bool) -> PendingCall:
+        """An equal request is a new sample, unless it is marked as a retry or the first one's client gave up."""
+        with self._lock:
+            if self._is_closed:
+                raise episode_over()
+            earlier = self._asked.setdefault(digest, [])
+            repeated = [asked for asked in earlier if asked.was_abandoned]
+            if is_retry:
+                repeated = repeated or earlier[-1:]
+            if repeated:
+                self.retries += 1
+                repeated[0].was_abandoned = False
+                return repeated[0]
+            asked = PendingCall()
+            earlier.append(asked)
+            self._inbox.append((call, asked))
+            self._wake()
+            return asked
+
+    def answers(self) -> list[Answer]:
+        """All that the agent has been given so far."""
+        with self._lock:
+            outcomes = [asked.outcome for same in self._asked.values() for asked in same]
+        results = [outcome.result() for outcome in outcomes if outcome.done()]
+        return [result for result in results if isinstance(result, Answer)]
+
+    def take(self) -> list[tuple[ModelCall, PendingCall]]:
+        with self._lock:
+            taken = self._inbox
+            self._inbox = []
+            return taken
+
+    def wakeup(self) -> Future[None]:
+        """It is done as soon as there is a call to take, or the queue is closed."""
+        with self._lock:
+            if self._wakeup.done() and not self._inbox and not self._is_closed:
+                self._wakeup = Future()
+            return self._wakeup
+
+    def close(self) -> None:
+        """Refuse the calls that are still waiting, and all later ones."""
+        with self._lock:
+            self._is_closed = True
+            self._inbox = []
+            for same in self._asked.values():
+                for asked in same:
+                    if not asked.outcome.done():
+                        asked.outcome.set_result(episode_over())
+            self._wake()
+
+    def answer(self, asked: PendingCall, outcome: Answer | Refusal) -> bool:
+        """Returns whether it came in time."""
+        with self._lock:
+            if self._is_closed:
+                return False
+            asked.outcome.set_result(outcome)
+            return True
+
+    def _wake(self) -> None:
+        if not self._wakeup.done():
+            self._wakeup.set_result(None)
+
+
+MAX_REQUEST_BYTES = 16 * 2**20
+_BACKLOG = 4096  # All of a step's agents connect at once.
+_LINE = web.RequestKey("line", CallQueue)
+
+
+@cache
+def server_on(host: str) -> "Server":
+    return Server(host)
+
+
+class Server:
+    """The endpoint. A request's API key says which episode's queue it joins."""
+
+    def __init__(self, host: str) -> None:
+        self._lines: dict[str, CallQueue] = {}  # By key.
+        _allow_many_open_files()
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            listener = socket.create_server((host, 0), family=family, backlog=_BACKLOG)
+        except OSError as error:
+            raise UserError(f"cannot listen on --agent-host {host}: {error.strerror}.") from None
+        name = socket.gethostname() if host in ("", "0.0.0.0", "::") else host
+        _bypass_proxy(name)
+        address = f"[{name}]" if ":" in name else name
+        self.base_url = f"http://{address}:{listener.getsockname()[1]}/v1"
+
+        asyncio.run_coroutine_threadsafe(self._listen(listener), loop_on_thread("endpoint")).result()
+
+    @contextmanager
+    def opened(self, line: CallQueue) -> Iterator[Endpoint]:
+        """The queue's key is accepted for as long as this lasts."""
+        self._lines[line.key] = line
+        try:
+            yield Endpoint(self.base_url, line.key, MODEL_NAME)
+        finally:
+            del self._lines[line.key]
+            line.close()
+
+    async def _listen(self, listener: socket.socket) -> None:
+        app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
+        app.router.add_post("/v1/chat/completions", partial(_answer, chat_api))
+        app.router.add_post("/v1/responses", partial(_answer, responses_api))
+        app.router.add_get("/v1/models", _list_models)
+        app.router.add_get("/v1/models/{name:.+}", _show_model)
+        logger = logging.getLogger(__name__)
+        logger.addFilter(_is_our_fault)
+        runner = web.AppRunner(app, access_log=None, logger=logger, handler_cancellation=True)
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Callable[[web.Request], Awaitable[Any]]) -> Any:
+        """Checks the key before the body is read, and gives each error OpenAI's shape."""
+        try:
+            _, _, key = request.headers.get("Authorization", "").partition(" ")
+            line = self._lines.get(key)
+            if line is None:
+                raise episode_over()
+            request[_LINE] = line
+            return await handler(request)
+        except Refusal as error:
+            refusal = error
+        except web.HTTPRequestEntityTooLarge:
+            refusal = Refusal(f"the request is over {MAX_REQUEST_BYTES:,} bytes.", "request_too_large", status=413)
+        except web.HTTPException as error:
+            refusal = Refusal(f"{error.reason}: {request.method} {request.path}", "unknown_url", status=error.status)
+        except RecursionError:
+            refusal = Refusal("the request is nested too deeply.")
+        return web.json_response(refusal.as_json(), status=refusal.status)
+
+
+async def _answer(api: ModuleType, request: web.Request) -> web.Response:
+    line = request[_LINE]
+    data = await request.read()
+    try:
+        # A tool may have printed the agent's variables. The key must not reach a prompt, since prompts are logged.
+        body = json.loads(_without_keys(data.decode()))
+    except ValueError as error:
+        raise Refusal(f"the request is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise Refusal("the request must be a JSON object.")
+    if api is responses_api:
+        body = responses_api.with_items_filled_in(body, line.answers)
+
+    # OpenAI's clients number their tries. Others may name each request, and send that name again.
+    request_name = request.headers.get("Idempotency-Key", "")
+    is_retry = bool(request_name) or request.headers.get("x-stainless-retry-count", "0") != "0"
+    digest = hashlib.sha256(f"{request.path} {request_name!r} ".encode() + data).digest()
+    asked = line.ask(api.read_call(body), digest, is_retry)
+    try:
+        with line.clock.paused():
+            outcome = await asyncio.shield(asyncio.wrap_future(asked.outcome))
+    except asyncio.CancelledError:
+        asked.was_abandoned = True
+        raise
+    if isinstance(outcome, Refusal):
+        raise outcome
+    if body.get("stream"):
+        return web.Response(text="".join(api.events(outcome, body)), content_type="text/event-stream")
+    return web.json_response(api.response(outcome, body))
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """The error about a request that is not valid HTTP may quote its key. The client is sent that error anyway."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+def _model() -> dict[str, Any]:
+    return Model(id=MODEL_NAME, object="model", created=0, owned_by="verbatim-rl").to_dict()
+
+
+async def _list_models(request: web.Request) -> web.Response:
+    return web.json_response({"object": "list", "data": [_model()]})
+
+
+async def _show_model(request: web.Request) -> web.Response:
+    return web.json_response(_model())

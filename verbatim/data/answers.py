@@ -1,0 +1,368 @@
+"""Maths answers: the ones that a row accepts, the one that a reply gives, and whether they are equal."""
+
+import ast
+import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from envs.base import Row
+from verbatim.data.rows import answer_of, find
+
+# OlympiadBench and OpenMathInstruct have these beside a "solution", which need not mark its result.
+_SHORT_ANSWER_COLUMNS = ("final_answer", "expected_answer")
+
+_BOX_START = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BOXES_OF_ONE_ANSWER = re.compile(r".{0,10}|.{0,30}(?:,|\band\b|\bor\b).{0,30}", re.DOTALL)  # what lies between
+_LOCAL_NUMBER = re.compile(r"-?[1-9]\d{0,2}(?:[.\s]\d{3})+,\d\d|\d[\d.,]*-")  # 12.345,75 or 7-
+_QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_ITEM = rf"{_QUOTED}|-?\d[\d.eE+-]*"
+_LIST_AS_TEXT = re.compile(rf"\[\s*(?:(?:{_ITEM})(?:\s*,\s*|\s+|(?=\])))*\]", re.DOTALL)
+
+
+def accepted_answers(task: Row, has_intervals: bool = True) -> list[str]:
+    """The answers of which a reply must give one. With `has_intervals`, the text [1, 2] is one answer, not two."""
+    answer = answer_of(task)
+    if answer is find(task, ("solution",)):
+        answer = find(task, (*_SHORT_ANSWER_COLUMNS, "solution"))
+    if isinstance(answer, str):
+        answer = _list_in_text(answer.strip(), has_intervals)
+
+    items = answer if isinstance(answer, list) else [answer]
+    answers = [final_answer(_as_text(item)) for item in items if item is not None]
+    answers = [text for text in answers if text]
+    if not answers:
+        raise ValueError(f"the answer is empty: {str(answer)[-40:]!r}")
+    for text in answers:
+        if _LOCAL_NUMBER.fullmatch(text):
+            raise ValueError(f"the answer {text!r} is in a spreadsheet's local format. Write numbers as in -1200.5")
+    needs_all = str(find(task, ("is_multiple_answer",))).lower() == "true"  # OlympiadBench
+    return [", ".join(answers)] if needs_all else answers
+
+
+def _as_text(item: Any) -> str:
+    is_not_a_number = isinstance(item, float) and math.isnan(item)  # how pandas writes an empty cell
+    if isinstance(item, dict) or is_not_a_number:
+        raise ValueError(f"the answer must be a number, a text or a list of them, not {str(item)[:40]!r}")
+    if isinstance(item, float):
+        return str(item).replace("inf", r"\infty")
+    return str(item)
+
+
+def _list_in_text(text: str, has_intervals: bool) -> str | list[str]:
+    """A list that JSON, Python or NumPy wrote into a CSV cell. Any other text is returned as it is."""
+    if not _LIST_AS_TEXT.fullmatch(text):
+        return text
+    items = re.findall(_ITEM, text, re.DOTALL)
+    if has_intervals and len(items) > 1 and not re.search(_QUOTED, text):
+        return text
+    return [_unquote(item) for item in items]
+
+
+def _unquote(item: str) -> str:
+    r"""A JSON parser would read the \f of a hand-written "\frac" as a form feed."""
+    if item[0] not in "\"'":
+        return item
+    return re.sub(r"""\\(?:[\\"'/]|u[0-9a-fA-F]{4}|n(?![a-z]))""", _unescape, item[1:-1])
+
+
+def _unescape(match: re.Match[str]) -> str:
+    code = match.group()[1:]
+    if code.startswith("u"):
+        return chr(int(code[1:], 16))
+    return "\n" if code == "n" else code
+
+
+def final_answer(solution: str) -> str:
+    """What a worked solution marks as its result, or all of a bare answer."""
+    ending = solution.rpartition("####")[2].strip()
+    follows_a_heading = "\n" in ending  # Markdown starts a heading with #### too.
+    boxed = boxed_answer(solution if follows_a_heading else ending)
+    if boxed is not None:
+        return boxed
+    stated = re.search(r"(?:[Tt]he (?:final )?answer is:?|\\boxed )(.+?)\.?$", ending)  # MetaMath, and MATH
+    return stated.group(1).strip() if stated else ending
+
+
+def boxed_answer(text: str) -> str | None:
+    r"""What the last \boxed{} holds. Boxes that stand together, as in "\boxed{1} or \boxed{2}", are one answer."""
+    together: list[str] = []
+    end = 0
+    for box in _BOX_START.finditer(text):
+        if box.start() < end:
+            continue  # It is inside the box before.
+        closing = _closing_brace(text, box.end())
+        if closing is None:
+            break
+        if not _BOXES_OF_ONE_ANSWER.fullmatch(text[end : box.start()]):
+            together = []
+        content = text[box.end() : closing].strip()
+        if content not in together:
+            together.append(content)
+        end = closing + 1
+    return ", ".join(together) if together else None
+
+
+def _closing_brace(text: str, start: int) -> int | None:
+    depth = 1
+    for token in re.compile(r"\\.|[{}]").finditer(text, start):
+        if token.group() == "{":
+            depth += 1
+        elif token.group() == "}":
+            depth -= 1
+        if depth == 0:
+            return token.start()
+    return None
+
+
+# ---- Numbers as people and models write them ----
+
+# A dash after a digit or a bracket is a subtraction, not a sign. Commas count only between groups of three.
+NUMBER = r"(?:(?<![\w)])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+
+
+def to_number(text: str) -> Decimal:
+    return Decimal(text.replace(",", "").replace("$", ""))
+
+
+def last_number(text: str, after: str = "") -> Decimal | None:
+    """The last number in `text` that directly follows the pattern `after`."""
+    found = re.findall(f"{after}({NUMBER})", text)
+    return to_number(found[-1]) if found else None
+
+
+_UNSIGNED = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+_POWER = r"10(?: ?\^ ?|\*\*)(?:\{\s*[-+]?\d{1,3}\s*\}|\([-+]?\d{1,3}\)|[-+]?\d{1,3}(?!\d))"
+_SCALE = rf"\.?[eE][-+]?\d{{1,3}}(?!\d)|\s*(?:\\times|\\cdot|[x×*·])\s*{_POWER}"
+# The forms are tried in this order, so that the start of a long one is not taken for a plain number.
+_FORMS = (
+    rf"(?P<whole>\d+ ?)?\\frac\{{(?P<top>-?{_UNSIGNED})\}}\{{(?P<bottom>-?{_UNSIGNED})\}}",  # 2\frac{1}{2}
+    rf"(?P<whole>\d+ )?(?P<top>{_UNSIGNED})\.? ?/ ?(?P<bottom>{_UNSIGNED})",  # 2 1/2, or Minerva's 1./3
+    rf"(?P<scale>{_POWER})",  # 10^{-3}
+    rf"(?P<top>{_UNSIGNED})(?P<scale>{_SCALE})?",  # 1,200.5 or 4.5e33 or 4.5 \times 10^{33}
+)
+_ANY_FORM = "|".join(re.sub(r"\?P<\w+>", "?:", form) for form in _FORMS)
+_VALUE = rf"(?:(?<![\w)])-)?(?:\$-|\$)?(?:{_ANY_FORM})"
+
+_SHORT_UNITS = "mm cm km kg mg ml ft in lb oz mi yd hr sq cu hz ev kw kj pa m g"
+# After a number, these words change its value or are variables. Other words of three letters or more are units.
+_NOT_UNITS = re.compile(
+    r"hundred|thousand|[a-z]+illion|dozen|half|halves|thirds?|quarters?|squared|cubed|factorial"
+    r"|and|not|plus|minus|times|more|less|sqrt|root|sin|cos|tan|log|exp|[a-d]+|[p-r]+|[w-z]+"
+)
+
+
+@dataclass
+class Quantity:
+    value: Decimal  # as written, so 25 for 25%
+    is_percent: bool = False
+
+    def readings(self) -> list[Decimal]:
+        """Data sets and models write a quarter as 25%, as 25 and as 0.25."""
+        return [self.value, self.value / 100] if self.is_percent else [self.value]
+
+    def equals(self, other: "Quantity") -> bool:
+        if self.is_percent and other.is_percent:
+            return self.value == other.value
+        return any(reading in other.readings() for reading in self.readings())
+
+
+def _plain(text: str) -> str:
+    """`text` with one spelling for each thing that LaTeX and Unicode can write in several ways."""
+    text = text.replace("−", "-").replace(r"\$", "$").replace(r"\%", "%")
+    text = re.sub(r"\{,\}|,\\!\s*|(?<=\d)(?:\\,|[\u00a0\u202f])(?=\d{3}(?!\d))", ",", text)
+    text = re.sub(r"\\[dt]frac", r"\\frac", text)
+    return re.sub(r"\\frac ?(\d|\{[^{}]*\}) ?(\d|\{[^{}]*\})", _braced_fraction, text)
+
+
+def _braced_fraction(match: re.Match[str]) -> str:
+    top, bottom = (part.strip("{ }") for part in match.groups())
+    return rf"\frac{{{top}}}{{{bottom}}}"
+
+
+def _evaluate(text: str) -> Decimal | None:
+    """The value of a text that matches `_VALUE`, or None if it divides by zero."""
+    unsigned = text.lstrip("-$")
+    matches = (re.fullmatch(form, unsigned) for form in _FORMS)
+    parts = next(match for match in matches if match).groupdict()
+
+    digits = (parts.get("top") or "1").replace(",", "")
+    if parts.get("scale"):
+        exponent = re.findall(r"[-+]?\d+", parts["scale"])[-1]
+        digits = f"{digits}e{exponent}"
+    value = Decimal(digits)
+    if parts.get("bottom"):
+        bottom = to_number(parts["bottom"])
+        if bottom == 0:
+            return None
+        whole = Decimal(parts["whole"] or 0)
+        value = (whole * bottom + value) / bottom
+    is_negative = "-" in text.removesuffix(unsigned)
+    return value.copy_negate() if is_negative else value
+
+
+def last_value(text: str, after: str = "") -> Decimal | None:
+    """Like `last_number`, but it also reads fractions and scientific notation."""
+    found = re.findall(f"{after}({_VALUE})", _plain(text))
+    return _evaluate(found[-1]) if found else None
+
+
+def quantity_of(text: str) -> Quantity | None:
+    """The number that is the whole of `text`, apart from a currency, a unit or a percent sign."""
+    text = re.sub(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}", r" \1", _plain(text))
+    text = re.sub(r"\\[,;:! ]|~", " ", text)
+    text = re.sub("[$€£¥]", "", text).strip().removeprefix("+")
+    number = re.match(_VALUE, text)
+    if number is None:
+        return None
+    value = _evaluate(number.group())
+    rest = text[number.end() :].removesuffix(".")
+    is_percent = rest.strip() in ("%", "percent")
+    if value is None or not (is_percent or _is_unit(rest)):
+        return None
+    return Quantity(value, is_percent)
+
+
+def _is_unit(text: str) -> bool:
+    """Whether `text`, which follows a number, is empty or only names a unit."""
+    text = re.sub(r"^\s*(?:\^\s*\{?\\circ\}?|°)(?:\s*[CF]\b)?", "", text)
+    if not text.strip():
+        return True
+    if not text.startswith(" "):
+        return False  # 2m is a product.
+    text = re.sub(r"(?<=[a-zA-Z])\s*(?:\^\{?-?\d\}?|[²³])", "", text)
+    text = re.sub(r"/\s*[a-zA-Z]+", "", text)  # the "/s" of "m/s"
+    words = text.lower().split()
+    return bool(words) and all(map(_is_unit_word, words))
+
+
+def _is_unit_word(word: str) -> bool:
+    if word in _SHORT_UNITS.split():
+        return True
+    return word.isalpha() and len(word) >= 3 and not _NOT_UNITS.fullmatch(word)
+
+
+# ---- Formulas: math-verify's verdict, with mends for the forms that it misreads ----
+
+_SMALL = 1e-3  # math-verify rounds to six decimal places, which leaves a smaller number too few digits.
+_SMALL_TOLERANCE = 1e-5  # relative
+
+_E_NOTATION = re.compile(r"(?<![\w.])(-?\d+(?:\.\d+)?|-?\.\d+)\.?[eE](-?)\+?0*(\d+)(?![\w^])")
+_EULER_SUM = re.compile(r"-?\de[-+]\d")
+_PYTHON_SYNTAX = re.compile(r"\b(?:np|numpy|math)\.|\*\*|(?<!\\)sqrt\(")
+_OPERATORS = {
+    ast.Add: "({0} + {1})",
+    ast.Sub: "({0} - {1})",
+    ast.Mult: r"({0} \cdot {1})",
+    ast.Div: r"\frac{{{0}}}{{{1}}}",
+    ast.Pow: "({0})^{{{1}}}",
+}
+_LATEX_NAMES = {"log": "ln", "log10": "log", "asin": "arcsin", "acos": "arccos", "atan": "arctan", "inf": "infty"}
+
+
+def gives_answer(answer: str, text: str) -> bool:
+    """It can run for ever on a reply such as 9^9^9^9, so call it in a process that can be killed."""
+    answer = boxed_answer(answer) or answer
+    given = boxed_answer(text)
+    if given is not None and _is_plainly_equal(answer, given):
+        return True
+
+    rewritten = text
+    if given is not None and _PYTHON_SYNTAX.search(given):
+        rewritten = text.replace(given, _as_latex(given))
+    elif given is None and "$" not in text:
+        rewritten = _E_NOTATION.sub(r"$\g<0>$", text)  # math-verify reads a product only inside maths marks.
+    if _agree(_as_latex(answer), _with_powers_of_ten(rewritten)):
+        return True
+    # "2e-1" is a fifth in Minerva, but in a calculus problem its e is Euler's number.
+    may_be_euler = _EULER_SUM.fullmatch(answer) or _EULER_SUM.fullmatch(given or "")
+    return bool(may_be_euler) and _agree(answer, text)
+
+
+def _agree(latex: str, text: str) -> bool:
+    from math_verify import parse, verify
+
+    golds = parse(rf"\boxed{{{latex}}}", parsing_timeout=None)
+    guesses = parse(text, parsing_timeout=None)
+    if not verify(golds, guesses, timeout_seconds=None):
+        return False
+    return not _small_values_differ(golds[0], guesses[0])
+
+
+def _is_plainly_equal(answer: str, given: str) -> bool:
+    """The same number, or the same text. Some answers in Minerva and OlympiadBench are LaTeX that does not parse."""
+    expected = quantity_of(answer)
+    found = quantity_of(given)
+    if expected and found:
+        return expected.equals(found)
+    return _spelling(answer) == _spelling(given) != ""
+
+
+def _spelling(latex: str) -> str:
+    latex = re.sub(r"\\text\s*\{([^{}]*)\}", r"\1", latex)
+    latex = re.sub(r"\\left\b|\\right\b|\$", "", latex)
+    return re.sub(r"(?<!\d)\s+|\s+(?!\d)", "", latex).removesuffix(".")  # The space in "2 1/2" matters.
+
+
+def _as_latex(answer: str) -> str:
+    answer = re.sub(r"(?<!\\)\$|(?<!\\)\\[()]", "", answer).strip()  # OlympiadBench writes "$1$, $2$".
+    if _PYTHON_SYNTAX.search(answer):
+        with suppress(SyntaxError, ValueError, RecursionError):  # It may be LaTeX in Markdown's bold.
+            answer = _python_as_latex(ast.parse(answer, mode="eval").body)
+    answer = re.sub(r"(?<=\d)\.(?=/)", "", answer)  # Minerva writes "-1./3".
+    return _with_powers_of_ten(answer)
+
+
+def _with_powers_of_ten(latex: str) -> str:
+    """math-verify reads the e of 4.5e33 as Euler's number."""
+    return _E_NOTATION.sub(r"\1 \\times 10^{\2\3}", latex)
+
+
+def _python_as_latex(node: ast.expr) -> str:
+    """Minerva has answers such as np.arcsin(10/13). They are rewritten, and never run."""
+    if isinstance(node, ast.Constant) and isinstance(node.value, int | float):
+        return str(node.value)
+    if isinstance(node, ast.Name | ast.Attribute):
+        name = node.id if isinstance(node, ast.Name) else node.attr
+        return name if len(name) == 1 else "\\" + _LATEX_NAMES.get(name, name)
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return f"(-{_python_as_latex(node.operand)})"
+    if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+        return _OPERATORS[type(node.op)].format(_python_as_latex(node.left), _python_as_latex(node.right))
+    if isinstance(node, ast.Call) and len(node.args) == 1:
+        function = _python_as_latex(node.func)
+        argument = _python_as_latex(node.args[0])
+        return rf"\sqrt{{{argument}}}" if function == r"\sqrt" else f"{function}({argument})"
+    raise ValueError("not arithmetic")
+
+
+def _small_values_differ(gold: Any, guess: Any) -> bool:
+    """To math-verify, 1e-19 and 2e-19 are both zero."""
+    expected = _magnitudes(gold)
+    found = _magnitudes(guess)
+    if len(expected) != len(found):
+        return False
+    for first, second in zip(expected, found, strict=True):
+        size = max(abs(first), abs(second))
+        if size < _SMALL and abs(first - second) > _SMALL_TOLERANCE * size:
+            return True
+    return False
+
+
+def _magnitudes(parsed: Any) -> list[Any]:
+    """The values of the numbers that a parsed answer consists of, or none if it has variables."""
+    import sympy
+
+    if isinstance(parsed, sympy.Eq):
+        return _magnitudes(parsed.rhs)
+    if isinstance(parsed, sympy.Interval):
+        return _magnitudes(parsed.start) + _magnitudes(parsed.end)
+    if isinstance(parsed, sympy.Tuple | sympy.FiniteSet | sympy.MatrixBase):
+        return sorted(value for part in parsed for value in _magnitudes(part))
+    if isinstance(parsed, sympy.Expr) and not parsed.free_symbols:
+        value = parsed.doit().evalf()
+        if value.is_Number and value.is_finite:
+            return [value]
+    return []

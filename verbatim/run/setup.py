@@ -1,0 +1,52 @@
+"""What every script works out from its flags before any weights load."""
+
+import argparse
+from functools import cached_property
+from typing import Any
+
+from verbatim.data.tasks import DataRecord
+from verbatim.hardware import compute_dtype
+from verbatim.model_files import ModelSource, context_limit
+from verbatim.ranks import Ranks
+from verbatim.run.folder import RunFolder, commit_to_resume, data_record
+from verbatim.run.shared_flags import completed
+from verbatim.workers.loading import in_start_folder
+
+
+class Setup:
+    """A run's ranks, models and chat template. `template_class` is `ChatTemplate`, which lies above this package."""
+
+    def __init__(self, args: argparse.Namespace, ranks: Ranks, template_class: Any) -> None:
+        self.args = completed(args)
+        self.ranks = ranks
+        self.models: dict[str, ModelSource] = {}  # by the flag that names each
+        self.model_folder = self.fetch_model("model", args.model).folder
+        self._template_class = template_class
+
+    def fetch_model(self, flag: str, name: str, weights: bool = True) -> ModelSource:
+        """The model that a flag names, at the revision that the run began with."""
+        commit = commit_to_resume(self.args.out, flag, name)
+        self.models[flag] = ModelSource.fetch(self.ranks, name, commit, weights)
+        return self.models[flag]
+
+    @cached_property
+    def dtype(self) -> Any:
+        return compute_dtype(self.args.dtype)
+
+    @cached_property
+    def template(self) -> Any:
+        with in_start_folder():
+            return self._template_class.from_flags(self.args, self.model_folder)
+
+    @cached_property
+    def max_context_tokens(self) -> int:
+        return context_limit(self.model_folder, self.args.max_context_tokens)
+
+    @cached_property
+    def data_record(self) -> DataRecord:
+        return data_record(self.args)
+
+    def claim_folder(self, script: str) -> RunFolder:
+        """Lock --out, and check that any run in it is this one. Call it once the data has been read."""
+        data = None if script == "rollout" else self.data_record.as_json()  # An evaluation is never resumed.
+        return RunFolder(self.args, self.ranks, script, self.template.source, self.models, data)

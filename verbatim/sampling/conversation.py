@@ -1,0 +1,172 @@
+"""An episode's conversation: its messages so far, and the prompt that the next reply is sampled from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from envs.base import Limits, Message, Reply, Row, Step, image_sources
+from episode import Context, Episode, Request, Turn
+from verbatim.data.rows import prompt_identity
+from verbatim.data.tasks import content_hash
+from verbatim.sampling.scheduler import MAX_RUNNING_EPISODES, Job
+from verbatim.user_error import UserError
+from verbatim.workers.results import checked_messages
+
+MAX_OBSERVATION_CHARS = 2_000_000
+
+
+@dataclass
+class RolloutConfig:
+    """How episodes are played. Each field but `top_p` is the flag of that name."""
+
+    max_turns: int = 4
+    max_turn_tokens: int = 256
+    max_context_tokens: int = 4096
+    temperature: float = 1.0
+    top_p: float = 1.0
+    stop: list[str] = field(default_factory=list)
+    retokenize: bool = False
+    single_message: bool = False
+    batched: bool = False
+    env_timeout: float = 600.0
+    env_processes: int = 0
+    raw_prompts: bool = False
+    max_running_episodes: int = MAX_RUNNING_EPISODES
+    agent_host: str = "127.0.0.1"
+
+    def within(self, limits: Limits) -> "RolloutConfig":
+        """These settings under an env's own limits, which can only lower them."""
+        lowered = {name: min(limit, getattr(self, name)) for name, limit in vars(limits).items() if limit is not None}
+        return replace(self, **lowered)
+
+
+class Conversation:
+    """Fills in an episode's messages and turns. `template` is a `ChatTemplate`, and `opening` is what `reset` gave."""
+
+    def __init__(
+        self, job: Job, episode: Episode, template: Any, config: RolloutConfig, opening: Any, tools: list[Row]
+    ) -> None:
+        self._key = job.key
+        self._episode = episode
+        self._template = template
+        self._config = config
+        self.prompt: list[int] = []
+        self._is_rewritten = False
+        episode.tools = tools
+        messages = checked_messages(opening, "reset", MAX_OBSERVATION_CHARS)
+        self._is_raw = config.raw_prompts and raw_text(job.task.row, opening, messages) is not None
+        self._start_context(messages)
+
+    @property
+    def messages(self) -> list[Message]:
+        """Those since the env last replaced the context."""
+        return self._episode.messages[self._start :]
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.prompt) < self._config.max_context_tokens
+
+    def request(self) -> Request:
+        """What to ask of the engine for the next reply."""
+        config = self._config
+        max_tokens = min(config.max_turn_tokens, config.max_context_tokens - len(self.prompt))
+        seed = content_hash([*self._key, len(self._episode.turns)]) >> 1  # Engines take a signed 64-bit seed.
+        images = getattr(self.prompt, "images", ())
+        return Request(self.prompt, max_tokens, seed, config.temperature, config.top_p, images=images)
+
+    def add_reply(self, turn: Turn) -> Reply:
+        """Record a turn that the engine has sampled. Returns it as the env gets it."""
+        episode = self._episode
+        number = len(episode.turns)
+        turn.rewritten = self._is_rewritten
+        episode.turns.append(turn)
+        prefill = episode.messages.pop() if self._has_prefill else None
+        reply, message = self._template.parse(turn, episode.tools, self._config.stop, number, prefill)
+        if self._start:
+            episode.contexts.append(Context(self._start, reply=len(episode.messages)))
+        episode.messages.append(message)
+        return reply
+
+    def add_observation(self, step: Step) -> None:
+        """Record the env's answer to the last reply, and make the next prompt."""
+        episode = self._episode
+        if step.context is not None:
+            context = self._checked(step.context)
+            episode.contexts = episode.turn_contexts()
+            if step.observation:
+                episode.messages += self._checked(step.observation)  # It is logged, and not shown.
+            self._start_context(context)
+            return
+
+        observed = self._checked(step.observation)
+        if self._config.retokenize and not self._is_raw:
+            self.show(self.messages + observed)
+            self._has_prefill = observed[-1]["role"] == "assistant"
+        else:
+            self.prompt = self._appended(observed)
+            self._is_rewritten = False
+            self._has_prefill = False  # An assistant's message that is appended is a whole one.
+        episode.messages += observed
+
+    def show(self, messages: list[Message]) -> None:
+        """Render the next prompt afresh from these messages. It need not extend the last turn."""
+        if self._is_raw:
+            self.prompt = self._template.raw_prompt(joined_text(messages))
+        else:
+            self.prompt = self._template.prompt(messages, self._episode.tools)
+        turns = self._episode.turns
+        self._is_rewritten = bool(turns) and not _extends(self.prompt, turns[-1])
+
+    def _start_context(self, messages: list[Message]) -> None:
+        self._start = len(self._episode.messages)  # The model sees the episode's messages from here on.
+        self._episode.messages += messages
+        self._has_prefill = messages[-1]["role"] == "assistant"  # The next reply then goes on from that message.
+        self._opening_length = len(messages) - 1 if self._has_prefill else len(messages)
+        self.show(messages)
+
+    def _appended(self, observed: list[Message]) -> list[int]:
+        """The last turn's very ids, and then the observation."""
+        turn = self._episode.turns[-1]
+        if self._config.single_message or self._is_raw:  # A raw prompt has no messages to put around a reply.
+            return self._template.continued(turn, observed)
+        *history, reply = self.messages
+        return self._template.appended(turn, history, self._opening_length, observed, self._episode.tools, reply)
+
+    def _checked(self, given: Any) -> list[Message]:
+        return checked_messages(given, "step", MAX_OBSERVATION_CHARS, self._episode.messages)
+
+
+def _extends(prompt: list[int], turn: Turn) -> bool:
+    seen = turn.prompt_ids + turn.sampled_ids
+    return prompt[: len(seen)] == seen
+
+
+# ---- Prompts that are plain strings ----
+
+
+def raw_text(row: Any, returned_by_reset: Any, messages: list[Message]) -> str | None:
+    """For --raw-prompts: the text to send, or None if the task's prompt is messages, which need a template."""
+    row_has_string = isinstance(row, dict) and isinstance(prompt_identity(row), str)
+    if not (row_has_string or isinstance(returned_by_reset, str)):
+        return None
+    return joined_text(messages)
+
+
+def joined_text(messages: list[Message]) -> str:
+    if image_sources(messages):
+        raise UserError("the prompt has an image, which --raw-prompts cannot show.")
+    text = messages[0]["content"]
+    for message in messages[1:]:  # A row may also have a system prompt, or a prefill.
+        separator = "" if message["role"] == "assistant" else "\n\n"
+        text += separator + message["content"]
+    return text
+
+
+def refuse_rendered(is_rendered: Callable[[str], bool], row: Row) -> None:
+    """Raise ValueError for a row whose prompt a chat template has already rendered."""
+    prompt = prompt_identity(row)
+    if isinstance(prompt, str) and is_rendered(prompt):
+        raise ValueError(
+            "its prompt ends in the chat template's own generation prompt, and would be wrapped a second time. "
+            "Pass --raw-prompts to send it as it is"
+        )

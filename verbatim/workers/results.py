@@ -1,0 +1,152 @@
+"""What comes back from an env: its messages, steps, rewards and failures.
+
+Whatever is wrong with them is the env's failure, and is raised as a UserError.
+"""
+
+import json
+import math
+import numbers
+import sys
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from envs import AgentEnv, Env, Limits, Message, Step
+from envs.base import _without_keys, image_sources
+from envs.tools import _refuse_unserved_schemas, tool_schema
+from episode import Episode, copy_nested
+from verbatim.data.rows import text_of
+from verbatim.templates.message_forms import as_text_message
+from verbatim.user_error import UserError, first_line
+from verbatim.workers.threads import EnvWorker, OutOfThreads
+
+# The critic squares returns in float32, which ends at 3e38. This leaves room for sums over turns, and for gradients.
+MAX_REWARD = 1e12
+
+
+def checked_messages(value: Any, method: str, max_chars: int, earlier: list[Message] | None = None) -> list[Message]:
+    """The opening messages of `reset`, or the observation of `step`. They are copies, which the env cannot change.
+
+    `earlier` are the episode's messages so far, whose images count towards its limit.
+    """
+    if isinstance(value, str):
+        value = [{"role": "user", "content": value}]
+    if not isinstance(value, list) or not value:
+        raise UserError(f"the env's {method}() must give a string or a list of messages, not {value!r:.80}.")
+    try:
+        messages = [as_text_message(message) for message in copy_nested(value, _tuple_key_as_text)]
+        json.dumps([message.get("tool_calls") for message in messages])
+    except (TypeError, ValueError) as error:
+        raise UserError(f"the env's {method}() gave a message that cannot be read: {first_line(error)}") from None
+    size = sum(len(text_of(message)) for message in messages)
+    if size > max_chars:
+        raise UserError(f"the env's {method}() gave {size:,} characters. The limit is {max_chars:,}.")
+    if image_sources(messages):
+        from verbatim.images.pictures import with_pictures
+
+        return with_pictures(messages, earlier or [])
+    return messages
+
+
+def checked_step(step: Any, method: str = "step") -> Step:
+    """A copy that holds plain Python values. Metrics that are not numbers are left out."""
+    if not isinstance(step, Step):
+        raise UserError(f"the env's {method}() must return a Step, not {step!r:.80}.")
+    if isinstance(step.reward, int) and abs(step.reward) > sys.float_info.max:  # It may be too long to print.
+        raise UserError(f"the env's {method}() gave a reward that is too large for a float. Scale it down.")
+    if not _is_number(step.reward):
+        raise UserError(f"the env's {method}() gave the reward {step.reward!r:.80}, which is not a finite number.")
+    if abs(float(step.reward)) > MAX_REWARD:
+        raise UserError(
+            f"the env's {method}() gave the reward {float(step.reward):g}, and training takes none beyond "
+            f"{MAX_REWARD:g} in size. Scale it down or clip it."
+        )
+    try:
+        done = bool(step.done)
+        observation = step.observation or ""
+        reported = step.metrics or {}
+    except (RuntimeError, ValueError) as error:  # An array of several values is neither true nor false.
+        raise UserError(f"the env's {method}() gave a Step that cannot be read: {first_line(error)}") from None
+    if not isinstance(reported, Mapping):
+        raise UserError(f"the metrics of the env's {method}() must be a dict, not {reported!r:.80}.")
+    metrics = {str(name): float(value) for name, value in reported.items() if _is_number(value)}
+    return Step(float(step.reward), done, observation, metrics, getattr(step, "context", None))
+
+
+def read_env(env: Env) -> tuple[list[dict[str, Any]], Limits]:
+    """Its tools and its limits. Call this on the env's own thread, since reading them may run its code."""
+    limits = getattr(env, "limits", None)
+    if not isinstance(limits, Limits):  # An env from before there were limits may use that name for something else.
+        limits = Limits()
+    for name, limit in vars(limits).items():
+        if limit is not None and not (isinstance(limit, numbers.Integral) and int(limit) > 0):
+            raise UserError(f"the env's limit {name} must be a whole number above 0, or None, not {limit!r:.80}.")
+    if isinstance(env, AgentEnv):
+        return [], limits  # An agent sends its own tools, and may keep anything under that name.
+    schemas = _tool_schemas(env)
+    _refuse_unserved_schemas(env)
+    return schemas, limits
+
+
+def _tool_schemas(env: Env) -> list[dict[str, Any]]:
+    schemas = [tool_schema(tool) for tool in env.tools or ()]
+    for schema in schemas:
+        if not isinstance(schema["function"], dict):
+            raise UserError(f'the "function" of a tool\'s schema must be a dict, not {schema["function"]!r:.80}.')
+    try:
+        json.dumps(schemas)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"a tool's schema must be JSON, since the model is shown it: {first_line(error)}.") from None
+    return copy_nested(schemas)
+
+
+def _tuple_key_as_text(leaf: Any) -> Any:
+    """Rendering turns tuples into lists, which cannot be keys. Other values stay as they are, for templates to use."""
+    return str(leaf) if isinstance(leaf, tuple) else leaf
+
+
+def _is_number(value: Any) -> bool:
+    """numpy's and torch's scalars count too."""
+    if not isinstance(value, numbers.Number) and getattr(value, "ndim", None) != 0:
+        return False
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, OverflowError):  # It is complex, text, or too large for a float.
+        return False
+
+
+class EnvTimeout(Exception):
+    """It is thrown into an episode whose env call has passed its deadline."""
+
+
+def is_env_failure(error: BaseException, worker: EnvWorker) -> bool:
+    """The env raised, took too long, or gave something that our checks or the template refused."""
+    if isinstance(error, OutOfThreads):
+        return False
+    return worker.raised(error) or isinstance(error, EnvTimeout | UserError)
+
+
+def describe_failure(error: BaseException) -> str:
+    if isinstance(error, UserError | EnvTimeout):
+        return _without_keys(str(error))
+    return _without_keys("".join(traceback.format_exception(error)).strip())
+
+
+def fail(episode: Episode, error: BaseException) -> None:
+    """Mark the episode as failed, which leaves it out of its group's baseline and out of the loss."""
+    episode.stop_reason = "timeout" if isinstance(error, EnvTimeout) else "error"
+    episode.error = describe_failure(error)
+
+
+def add_late_reward(episode: Episode, result: Any, method: str) -> None:
+    """Add a reward that comes after the last turn: from `score_group`, an agent's `run` or a reward model.
+
+    `result` is a number, a Step, or an exception, which fails the episode. `method` names its source in an error.
+    """
+    if isinstance(result, BaseException):
+        return fail(episode, result)
+    try:
+        step = checked_step(result if isinstance(result, Step) else Step(result), method)
+    except UserError as error:
+        return fail(episode, error)
+    episode.add_reward(step.reward, step.metrics)
