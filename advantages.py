@@ -4,10 +4,14 @@ Tensors are flat over the sampled tokens of a step, episode after episode. Promp
 so their length cannot change a return.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+
+from episode import Episode, Turn
+from verbatim.user_error import UserError
 
 EPSILON = 1e-6
 
@@ -23,6 +27,8 @@ class Rollouts:
     values: Tensor | None = None  # [tokens], the critic's, for the state before each token
     gamma: float = 1.0
     gae_lambda: float = 1.0
+    episodes: Sequence[Episode] = ()  # the records, in the order that `episode` counts them
+    turns: Sequence[Turn] = ()  # likewise for `turn`. Each has the env's notes in `info`.
 
 
 def grpo(r: Rollouts) -> Tensor:
@@ -88,9 +94,22 @@ ESTIMATORS = {
     "gae": gae,
     "none": _none,
 }
-NEED_GROUPS = {"grpo", "dr_grpo", "rloo", "turn_grpo"}
-NEED_CRITIC = {"gae"}
-IGNORE_GAMMA = {"grpo", "dr_grpo", "rloo", "none"}
+NEED_GROUPS = {"grpo", "dr_grpo", "rloo", "turn_grpo"}  # --group-size 1 is refused for these.
+NEED_CRITIC = {"gae"}  # These get `values`.
+IGNORE_GAMMA = {"grpo", "dr_grpo", "rloo", "none"}  # --gamma is refused for these.
+# These functions never divide by a spread that a penalty alone could make, so a KL can simply join their rewards.
+TAKE_PENALTIES_AS_REWARDS = [dr_grpo, rloo]
+
+
+def estimate(name: str, r: Rollouts) -> Tensor:
+    """[tokens]: the advantages of estimator `name`."""
+    advantages = ESTIMATORS[name](r)
+    if advantages.shape != r.rewards.shape:
+        raise UserError(
+            f"--advantage {name} gave shape {list(advantages.shape)} for {len(r.rewards)} tokens. Index a value for "
+            "each episode with r.episode, and one for each turn with r.turn."
+        )
+    return advantages
 
 
 def with_penalties(name: str, r: Rollouts, penalties: Tensor) -> Tensor:
@@ -99,18 +118,21 @@ def with_penalties(name: str, r: Rollouts, penalties: Tensor) -> Tensor:
     Where the task's rewards are tied, dividing by the spread would blow any penalty up to full size, whatever its
     coefficient. So a penalty is never divided by a spread that it alone could make.
     """
+    estimator = ESTIMATORS[name]
     penalties_alone = replace(r, rewards=penalties.double())
-    if name == "grpo":
-        return grpo(r) + dr_grpo(penalties_alone)
-    if name == "none":
+    # reinforce_pp divides by the spread of the whole step, and a critic's errors make a spread of their own.
+    has_own_spread = name in NEED_CRITIC or (estimator is reinforce_pp and bool(reinforce_pp(r).any()))
+    if has_own_spread or estimator in TAKE_PENALTIES_AS_REWARDS:
+        return estimate(name, replace(r, rewards=r.rewards + penalties))
+    if estimator is _none:
         return penalties_alone.rewards
-    if name == "turn_grpo":
+    if estimator is turn_grpo:
         returns, group = _turn_returns(penalties_alone)
         return turn_grpo(r) + _centred(returns, group)[r.turn]
-    if name == "reinforce_pp" and not reinforce_pp(r).any():  # The whole step is tied.
+    if estimator is reinforce_pp or r.group.bincount().max() == 1:  # There is no group to give a baseline.
         returns = _discounted(penalties_alone.rewards, r.episode, r.gamma)
-        return returns - returns.mean()
-    return ESTIMATORS[name](replace(r, rewards=r.rewards + penalties))
+        return estimate(name, r) + (returns - returns.mean())
+    return estimate(name, r) + dr_grpo(penalties_alone)
 
 
 def soft_length_penalty(tokens: int, limit: int, fraction: float) -> float:

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,7 +34,7 @@ from verbatim.run.folder import (
 )
 from verbatim.templates.served import serve_command
 from verbatim.training.export import adapter_folder, export
-from verbatim.user_error import UserError, first_line, run_script
+from verbatim.user_error import UserError, first_line, restoring_stop_signals, run_script
 from verbatim.workers.loading import in_start_folder
 
 if TYPE_CHECKING:
@@ -115,6 +115,7 @@ class Checkpoints:
         self._set_damaged_aside()
         aside = self.folder / "partial"
         state = _state(models)
+        layouts = {role: model.managed_optimizer.layout() for role, model in models.items() if model.managed_optimizer}
         # Weights that have become NaN are saved to be looked at, but must not push out the last sound ones.
         is_finite = all(self.ranks.gather(_is_finite_here(state)))
         file_of = {}  # the number of the file that each tensor goes in
@@ -122,11 +123,15 @@ class Checkpoints:
         for name, tensor in state.items():
             file_of[name] = 1 + total_bytes // (FILE_BYTES * self.ranks.count)
             total_bytes += tensor.nbytes
+        for of_rank in self.ranks.gather(file_of):  # An optimizer may have tensors that only one rank holds.
+            file_of = of_rank | file_of
         try:
             self.ranks.on_main(lambda: make_empty_folder(aside))
             writer = dcp.HuggingFaceStorageWriter(str(aside), file_of, save_distributed=True)
             dcp.save(state, storage_writer=writer, process_group=self.ranks.host_group)
-            manifest = json.dumps({"step": step, "sha256": self._hashes(aside), **self.notes}, indent=2)
+            manifest = json.dumps(
+                {"step": step, "sha256": self._hashes(aside), **self.notes, "optimizers": layouts}, indent=2
+            )
             self.ranks.on_main(lambda: self._publish(aside, step, manifest, prune=is_finite))
         except (OSError, dcp.CheckpointException) as error:
             shutil.rmtree(aside, ignore_errors=True)
@@ -144,13 +149,16 @@ class Checkpoints:
         """Works for any number of ranks: each reads the slices that it now owns."""
         import torch.distributed.checkpoint as dcp
 
+        manifest = json.loads((self.path(step) / MANIFEST).read_text())
+        for role, model in models.items():
+            if model.managed_optimizer:
+                model.managed_optimizer.prepare(manifest.get("optimizers", {}).get(role))
         reader = dcp.HuggingFaceStorageReader(str(self.path(step)))
         try:
             dcp.load(_state(models), storage_reader=reader, process_group=self.ranks.host_group)
         except dcp.CheckpointException as error:
             raise UserError(f"{self._shown(step)} does not fit the model: {_cause(error)}") from None
-        manifest = json.loads((self.path(step) / MANIFEST).read_text())
-        self.notes = {name: value for name, value in manifest.items() if name not in ("step", "sha256")}
+        self.notes = {name: value for name, value in manifest.items() if name not in ("step", "sha256", "optimizers")}
         self._set_damaged_aside()
 
     def conclude(self, step: int, models: Mapping[str, Any], template: ChatTemplate, base_model: str) -> int:
@@ -232,7 +240,7 @@ class Checkpoints:
 class TrainingRun:
     """The folder, checkpoints and log of a run of train_grpo.py or train_sft.py.
 
-    Make it before any weights load, since it may refuse to resume.
+    Enter it before any weights load, since it may refuse to resume. Leaving it frees the folder and the signals.
     """
 
     def __init__(self, setup: "Setup", script: str) -> None:
@@ -240,8 +248,19 @@ class TrainingRun:
         self._setup = setup
         self.folder = setup.claim_folder(script)
         self.checkpoints = Checkpoints(self.folder.typed_path, setup.ranks, args.keep_checkpoints, args.keep_best)
-        self.done = self.checkpoints.newest(args.steps)  # The run goes on after this step.
+        self.done = 0  # The run goes on after this step.
         self.exit_status = 0
+
+    def __enter__(self) -> "TrainingRun":
+        with ExitStack() as stack:
+            stack.callback(self.folder.release)
+            stack.enter_context(restoring_stop_signals())
+            self.done = self.checkpoints.newest(self._setup.args.steps)
+            self._ending = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._ending.close()
 
     @contextmanager
     def resumed(self, trained: Mapping[str, "ShardedModel"], evaluate: Callable[[], Any]) -> Iterator["Steps"]:
@@ -371,6 +390,7 @@ def main(argv: list[str] | None = None) -> None:
     template = _template_at(run, step, flags, model_folder)
     config = ModelConfig(model_folder, torch.float32)
     policy = Policy(config, ranks, lora_rank=flags.lora_rank, lora_alpha=flags.lora_alpha)
+    policy.managed_optimizer = None  # Only the weights are read, so it does not matter which optimizer trained them.
     checkpoints.load(step, {"policy": policy})
     export(folder, policy, template, flags.model)
     say(f"wrote {args.folder}")

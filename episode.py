@@ -5,7 +5,7 @@ import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from verbatim import compact
@@ -56,6 +56,7 @@ class Turn(compact.CompactTurn):
     stamp: str | None = None  # the engine's digest of what it ran; None in a turn that a program built by hand
     token_versions: list[int] | None = None  # one for each sampled id, if a sync came in the middle of the reply
     images: list[ImageSpan] | None = None
+    info: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the env's notes, from `Step.info`
 
 
 @dataclass
@@ -89,6 +90,13 @@ class Episode:
     def reward(self) -> float:
         return sum((turn.reward for turn in self.turns), 0.0)
 
+    @reward.setter
+    def reward(self, total: float) -> None:
+        """Re-score the episode. The whole reward then lies on its last turn."""
+        for turn in self.turns:
+            turn.reward = 0.0
+        self.turns[-1].reward = float(total)
+
     @property
     def sampled_tokens(self) -> int:
         return sum(turn.sampled_count for turn in self.turns)
@@ -102,10 +110,11 @@ class Episode:
         """Whether its reward means anything: the env held up, and the prompt left room for a reply."""
         return bool(self.turns) and not self.failed
 
-    def add_reward(self, reward: float, metrics: dict[str, float]) -> None:
-        """Add to the reward of the newest turn, and to the episode's metrics."""
-        self.turns[-1].reward += reward
-        self.metrics |= metrics
+    def add_step(self, step: Any) -> None:
+        """Add a `Step`'s reward and notes to the newest turn, and its metrics to the episode's."""
+        self.turns[-1].reward += step.reward
+        self.turns[-1].info |= step.info
+        self.metrics |= step.metrics
 
     def turn_contexts(self) -> list[Context]:
         """`contexts`, also for an episode that is a single conversation."""
@@ -144,16 +153,14 @@ class Episode:
     def json_pieces(self) -> Iterator[str]:
         """Every turn has its whole prompt, so the line of a long episode has many megabytes."""
         record = {"group": self.group, "reward": self.reward, **vars(self)}
-        for name in ("messages", "tools", "metrics", "error"):  # An env may have put anything in these.
-            record[name] = loggable(record[name])
         record["contexts"] = [vars(context) for context in self.contexts]
         opening = "{"
         for name, value in record.items():
             yield f"{opening}{json.dumps(name)}: "
             if name == "turns":
-                yield from compact.json_of_turns(value)
+                yield from compact.json_of_turns(value, loggable)
             else:
-                yield json.dumps(value, default=str)
+                yield json.dumps(loggable(value))  # An env or a fork may have put anything there.
             opening = ", "
         yield "}"
 
@@ -175,6 +182,9 @@ class Episode:
         vars(self).update({"contexts": [], **state})
         if "turn_rows" in state:
             self.turns = compact.from_rows(vars(self).pop("turn_rows"), Turn)
+        for turn in self.turns:
+            if not hasattr(turn, "info"):  # An earlier release pickled it.
+                turn.info = {}
 
     def __copy__(self) -> "Episode":
         """A shallow copy shares its turns, which it would not if it went the way of a pickle."""
@@ -186,11 +196,20 @@ class Episode:
     def from_json(cls, line: str) -> "Episode":
         record = json.loads(line)
         del record["reward"]  # it is written for readers, and computed here from the turns
-        record["turns"] = [Turn(**turn) for turn in record["turns"]]
+        record["turns"] = [_with_all_keys(Turn, turn) for turn in record["turns"]]
         for turn in record["turns"]:
             turn.images = turn.images and [ImageSpan(*span) for span in turn.images]
-        record["contexts"] = [Context(**context) for context in record.get("contexts", [])]
-        return cls(**record)
+        record["contexts"] = [_with_all_keys(Context, context) for context in record.get("contexts", [])]
+        return _with_all_keys(cls, record)
+
+
+def _with_all_keys(record_class: Any, keys: dict[str, Any]) -> Any:
+    """A record from its JSON. A key that is no field here, such as one that a fork has added, becomes an attribute."""
+    arguments = {one.name for one in fields(record_class) if one.init}
+    record = record_class(**{name: value for name, value in keys.items() if name in arguments})
+    for name in keys.keys() - arguments:
+        setattr(record, name, keys[name])
+    return record
 
 
 def _as_shown(content: Any) -> str:

@@ -13,12 +13,13 @@ _NOT_GIVEN: Any = None
 
 @dataclass
 class Tokens:
-    """Some sampled tokens. Only `logprobs` has a gradient."""
+    """The sampled tokens of one micro-batch. Only `logprobs` and `entropy` have a gradient."""
 
     logprobs: Tensor  # [tokens], under the weights as they are now
     old_logprobs: Tensor  # [tokens], the trainer's, under the weights that sampled them
     advantages: Tensor  # [tokens]
     episode_log_ratio: Tensor  # [tokens], the mean of logprobs - old_logprobs over each token's whole episode
+    entropy: Tensor = _NOT_GIVEN  # [tokens], of the distribution that each token was drawn from, as it is now
     sampler_logprobs: Tensor = _NOT_GIVEN  # [tokens], as the engine recorded them
     reference_logprobs: Tensor = _NOT_GIVEN  # [tokens], the starting model's, if --kl-coef is set
 
@@ -68,8 +69,10 @@ def cispo(t: Tokens, clip: Clip) -> Tensor:
 
 
 LOSSES = {"clipped": clipped, "gspo": gspo, "cispo": cispo}
-# `episode_log_ratio` takes a forward pass of its own, so it is left at 0 for the losses that are not named here.
-NEED_EPISODE_RATIO = {"gspo"}
+NEED_EPISODE_RATIO = {"gspo"}  # For these, policy/clip_fraction is about the episode's ratio.
+# Short cuts that a function may opt into. Each saves forward passes, and is tried on a few tokens before it is taken.
+ZERO_WITHOUT_ADVANTAGE = [clipped, gspo, cispo]  # An episode with no advantage is then not computed.
+IGNORE_EPISODE_RATIO = [clipped, cispo]  # `episode_log_ratio` is then left at 0.
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:

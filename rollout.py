@@ -60,7 +60,7 @@ def play(job: Job, episode: Episode, worker: EnvWorker, template: ChatTemplate, 
         turn = yield request  # the engine's sample,
         reply = conversation.add_reply(turn)
         step = checked_step((yield worker.call(partial(env.step, reply))))  # the env's step,
-        episode.add_reward(step.reward, step.metrics)
+        episode.add_step(step)
         if step.done or len(episode.turns) == config.max_turns:
             episode.stop_reason = "done" if step.done else "max_turns"
             return

@@ -13,6 +13,7 @@ A step plays a group of episodes for each of its tasks. By default it then maxim
     w   the trainer's probability under those weights over the engine's, capped, which corrects for their rounding
     KL  an estimate of the divergence from the starting model
 
+docs/forking.md shows how to change it, and how to write a loop of your own on `Run`.
 The same command with the same --out resumes a run.
 An error, Ctrl-C, SIGTERM and SIGUSR1 all save the last finished step first.
 """
@@ -147,7 +148,7 @@ def add_algorithm_flags(parser: Parser) -> None:
         help="How far a value may move within a step.")
 
 
-def parse(description: str | None, argv: list[str] | None) -> argparse.Namespace:
+def parse(description: str | None = None, argv: list[str] | None = None) -> argparse.Namespace:
     """The flags in `argv`, or else on the command line, checked and with --algo's preset applied."""
     parser = shared_flags.make_parser(description)
     shared_flags.add_model_flags(parser)
@@ -228,7 +229,7 @@ def learn(
     teacher: "Teacher | None" = None,
 ) -> dict[str, float]:
     """From rewards to advantages to the optimizer's steps. Each tensor here is [tokens], over all sampled tokens."""
-    from advantages import ESTIMATORS, Rollouts, lambda_returns, soft_length_penalty, with_penalties
+    from advantages import Rollouts, estimate, lambda_returns, soft_length_penalty, with_penalties
     from losses import KL_ESTIMATORS
     from update import Optimizer, lr_factor, update_critic, update_policy
     from verbatim.training.token_batch import TokenBatch
@@ -254,7 +255,17 @@ def learn(
     values = None
     if critic:
         values = critic.score(turns, batch.size).outputs.double()
-    rollouts = Rollouts(rewards, batch.episode, batch.turn, batch.group, values, args.gamma, args.gae_lambda)
+    rollouts = Rollouts(
+        rewards=rewards,
+        episode=batch.episode,
+        turn=batch.turn,
+        group=batch.group,
+        values=values,
+        gamma=args.gamma,
+        gae_lambda=args.gae_lambda,
+        episodes=episodes,
+        turns=[turn for _, turn in turns],
+    )
 
     kl_is_in_reward = bool(args.kl_coef) and args.kl_in == "reward"
     old_scores = None
@@ -267,7 +278,7 @@ def learn(
         advantages = with_penalties(args.advantage, rollouts, penalties)
         rollouts = replace(rollouts, rewards=rewards + penalties)  # The critic learns the penalised return.
     else:
-        advantages = ESTIMATORS[args.advantage](rollouts)
+        advantages = estimate(args.advantage, rollouts)
 
     metrics: dict[str, float] = {}
     if teacher:
@@ -313,7 +324,11 @@ _IN_FLIGHT = "partial_rollouts"  # A checkpoint's note of the groups that were i
 
 
 class Run:
-    """A training run. Entering it loads or resumes. It saves on an error or a signal, and exports at the end."""
+    """A training run, for the loop in `train` or for one of your own. `args` is what `parse` returns.
+
+    Entering it loads or resumes. It saves on an error or a signal, and exports the model at the end. In each of
+    `steps`, call `sample`, `learn`, `sync` and `finish`, in that order and alike on every rank.
+    """
 
     def __init__(self, args: argparse.Namespace) -> None:
         own_flags = (
@@ -324,60 +339,90 @@ class Run:
         )
         self.args = shared_flags.completed(args, *own_flags)
         self.exit_status = 0
-        self._ties = TieWatch()
         self._sampled: list[Episode] = []
+        self._due = "with Run(args) as run"  # what must come next
 
     def __enter__(self) -> "Run":
+        self._check_due("with Run(args) as run")
         self._lifetime = self._started()
         self._lifetime.__enter__()
+        self._due = "for step in run.steps"
         return self
 
     def __exit__(self, *error: Any) -> bool | None:
+        self._due = "with Run(args) as run"
         return self._lifetime.__exit__(*error)
+
+    @property
+    def steps(self) -> Iterator[int]:
+        """The numbers of the steps that remain. It ends early after a signal."""
+        self._check_due("for step in run.steps")
+        for step in self._steps:
+            self._due = "run.sample()"
+            yield step
+            self._check_due("for step in run.steps")
 
     def sample(self) -> list[Episode]:
         """Play the step's groups. Returns the episodes to train on, the same on every rank."""
+        self._check_due("run.sample()")
         args = self.args
-        attempt = partial(roll_out, self.collector, self.steps.done + 1, args.prompts_per_step, args.max_refills)
+        attempt = partial(roll_out, self.collector, self._steps.done + 1, args.prompts_per_step, args.max_refills)
         idle_before = self.collector.idle_seconds
-        with self.steps.timed("rollout"):
-            self._sampled, episodes = self.steps.retrying(attempt, args.max_step_attempts, args.step_retry_seconds)
-        self.steps.note_engine_idle(self.collector.idle_seconds - idle_before)
+        with self._steps.timed("rollout"):
+            self._sampled, episodes = self._steps.retrying(attempt, args.max_step_attempts, args.step_retry_seconds)
+        self._steps.note_engine_idle(self.collector.idle_seconds - idle_before)
+        self._due = "run.learn(episodes)"
         return episodes
 
     def learn(self, episodes: list[Episode]) -> dict[str, float]:
-        """Check the episodes and train on them. Returns the step's metrics."""
-        from verbatim.check import check_versions
+        """Check the episodes and train on them. You may have filtered or re-scored them. Returns the metrics."""
+        from verbatim.check import check_episodes, check_versions
 
+        self._check_due("run.learn(episodes)")
         args = self.args
-        step = self.steps.done + 1
+        episodes = list(episodes)
+        check_episodes(episodes, self.collector.ranks)
+        step = self._steps.done + 1
         metrics: dict[str, float] = {}
-        with self.steps.timed("update"):
+        with self._steps.timed("update"):
             self._handover.to_trainer()
             if episodes:
                 check_versions(episodes, step - 1, args.max_staleness)
                 models = (self.policy, self.critic, self.reference, self.teacher)
                 metrics = learn(args, step, episodes, self.objective, *models)
         metrics = summarise(self._sampled) | metrics
-        self.steps.learned(step, metrics, self._sampled)
+        self._steps.learned(step, metrics, self._sampled)
         self._sampled = []
         if self.collector.partial_rollouts:
             self._notes[_IN_FLIGHT] = self.collector.partial_rollouts.state()
         if args.group_size > 1 and args.advantage != "none":
             self._ties.note(metrics)
+        self._due = "run.sync()"
         return metrics
 
     def sync(self) -> None:
         """Give the engine the policy's weights, and check that they have arrived."""
-        with self.steps.timed("sync"):
-            self._handover.to_engine(self.steps.done)
+        self._check_due("run.sync()")
+        with self._steps.timed("sync"):
+            self._handover.to_engine(self._steps.done)
+        self._due = "run.finish(metrics)"
 
     def finish(self, metrics: dict[str, float]) -> None:
         """Evaluate if that is due, log `metrics`, and save if that is due."""
-        self.steps.finish(metrics)
+        self._check_due("run.finish(metrics)")
+        self._steps.finish(metrics)
+        self._due = "for step in run.steps"
+
+    def _check_due(self, call: str) -> None:
+        if call != self._due:
+            raise UserError(
+                f"`{call}` came where `{self._due}` is due. Inside `with Run(args) as run`, each of run.steps takes "
+                "sample, learn, sync and finish, once and in that order. To train on nothing, call run.learn([])."
+            )
 
     @contextmanager
     def _started(self) -> Iterator[None]:
+        quiet_libraries()
         from verbatim.hardware import keep_freed_memory
         from verbatim.ranks import Ranks
         from verbatim.sampling.collector import Collector
@@ -385,6 +430,7 @@ class Run:
 
         args = self.args
         keep_freed_memory()
+        self._ties = TieWatch()
         with remembering_start_folder():
             splits = ["train", "eval"] if args.eval_every else ["train"]
             needs_reward = args.advantage != "none"
@@ -394,17 +440,16 @@ class Run:
             if args.teacher:
                 teacher_folder = collector.fetch_model("teacher", args.teacher).folder
                 check_teacher(args.teacher, teacher_folder, collector.template.tokenizer, collector.max_context_tokens)
-            files = TrainingRun(collector, "train_grpo")
 
             # Start vLLM before the trainer: it sizes its cache from the GPU memory that is free.
-            with collector.started(files.folder.started) as engine:
+            with TrainingRun(collector, "train_grpo") as files, collector.started(files.folder.started) as engine:
                 engine.sleep()
                 trained = self._load_models()
-                with files.resumed(trained, self._evaluate) as self.steps:
+                with files.resumed(trained, self._evaluate) as self._steps:
                     self._notes = files.checkpoints.notes
                     if collector.partial_rollouts and _IN_FLIGHT in self._notes:
                         collector.partial_rollouts.restore(self._notes[_IN_FLIGHT])
-                    self._handover.to_engine(self.steps.done)
+                    self._handover.to_engine(self._steps.done)
                     yield
         self.exit_status = files.exit_status
 

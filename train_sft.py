@@ -115,22 +115,22 @@ def train(args: argparse.Namespace) -> int:
     ranks = Ranks()
     setup = Setup(args, ranks, ChatTemplate)
     data, held_out = load_conversations(args, setup.template, setup.max_context_tokens, setup.data_record)
-    run = TrainingRun(setup, "train_sft")
-    setup.template.now = run.folder.started
+    with TrainingRun(setup, "train_sft") as run:
+        setup.template.now = run.folder.started
 
-    say(f"{args.model} on {ranks.count} x {ranks.device.type}, {len(data):,} train conversations")
-    for note in setup.data_record.notes:
-        say(f"note: {note}")
-    config = ModelConfig.from_flags(args, setup.model_folder)
-    policy = Policy(config, ranks, lora_rank=args.lora_rank, lora_alpha=args.lora_alpha, seed=args.seed)
-    eval_sets = _evaluation_sets(held_out, args.eval_tasks)
+        say(f"{args.model} on {ranks.count} x {ranks.device.type}, {len(data):,} train conversations")
+        for note in setup.data_record.notes:
+            say(f"note: {note}")
+        config = ModelConfig.from_flags(args, setup.model_folder)
+        policy = Policy(config, ranks, lora_rank=args.lora_rank, lora_alpha=args.lora_alpha, seed=args.seed)
+        eval_sets = _evaluation_sets(held_out, args.eval_tasks)
 
-    with run.resumed({"policy": policy}, evaluate=lambda: ([], _evaluate(policy, eval_sets))) as steps:
-        for step in steps:
-            episodes = data.batch(args.seed, step, args.prompts_per_step)
-            metrics = _learn(args, step, episodes, policy)
-            steps.learned(step, metrics)
-            steps.finish()  # Evaluate, log and save.
+        with run.resumed({"policy": policy}, evaluate=lambda: ([], _evaluate(policy, eval_sets))) as steps:
+            for step in steps:
+                episodes = data.batch(args.seed, step, args.prompts_per_step)
+                metrics = _learn(args, step, episodes, policy)
+                steps.learned(step, metrics)
+                steps.finish()  # Evaluate, log and save.
     return run.exit_status
 
 

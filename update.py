@@ -1,6 +1,6 @@
 """The optimizer steps of one rollout.
 
-Start at `update_policy`. The loss that it minimises is `_policy_loss`, whose parts are in losses.py.
+`make_optimizer` chooses the optimizer. `update_policy` minimises `_policy_loss`, whose parts are in losses.py.
 
 A tensor marked [tokens] has an entry for each sampled token of the batch. One marked [episodes] is a set of episodes,
 as booleans. Indexing with `batch.episode` turns a value for each episode into a value for each token.
@@ -22,6 +22,7 @@ from losses import Tokens
 from verbatim.check import check_contexts, check_logprob_gap
 from verbatim.training.policy import Critic, Loss, Policy, Scores
 from verbatim.training.token_batch import TokenBatch
+from verbatim.user_error import UserError
 
 Metrics = dict[str, float]
 
@@ -50,6 +51,15 @@ class Optimizer:
     lr: float
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
+
+
+def make_optimizer(weights: dict[str, Tensor]) -> torch.optim.Optimizer | list[torch.optim.Optimizer]:
+    """The optimizer of a policy's or a critic's trained weights, which are sharded and come by name.
+
+    Any torch optimizer will do, or a list of them. Each step sets every group's rate to --lr times the group's
+    "lr_scale", or 1, and its weight decay to --weight-decay unless the group has named its own.
+    """
+    return torch.optim.AdamW(weights.values(), fused=True)
 
 
 def update_policy(
@@ -87,7 +97,7 @@ def update_policy(
         # An episode may span micro-batches, so its ratio must be known before the pass that has the loss.
         episode_log_ratio = torch.zeros(batch.size)
         weights_have_moved = index > 0
-        if weights_have_moved and objective.loss in losses.NEED_EPISODE_RATIO:
+        if weights_have_moved and not _ignores_episode_ratio(objective):
             assert old is not None
             episode_log_ratio = _episode_means(batch, score(scored).outputs - old.outputs)
 
@@ -116,8 +126,11 @@ def _policy_loss(
     objective: Objective, known: Tokens, weights: Tensor, logprobs: Tensor, entropy: Tensor, places: Tensor
 ) -> Tensor:
     """The loss of one micro-batch. The last three are [its tokens], which lie at `places` in `known` and `weights`."""
+    if len(places) == 0:
+        return logprobs.sum()  # A filler only keeps this rank in step, and a loss need not cope with no tokens.
     t = known.map(lambda column: column[places])
     t.logprobs = logprobs
+    t.entropy = entropy
     if t.old_logprobs is None:
         t.old_logprobs = logprobs.detach()
 
@@ -125,7 +138,10 @@ def _policy_loss(
     sampler_ratio = losses.ratio_of(t.old_logprobs - t.sampler_logprobs)
     correction = losses.CORRECTIONS[objective.correction](sampler_ratio, objective.correction_cap)
 
-    loss = correction * losses.LOSSES[objective.loss](t, objective.clip)
+    token_losses = losses.LOSSES[objective.loss](t, objective.clip)
+    if token_losses.shape != logprobs.shape:
+        raise UserError(f"--loss {objective.loss} must give a loss for each token. --loss-average then averages them.")
+    loss = correction * token_losses
     if objective.kl_coef:
         assert t.reference_logprobs is not None, "a KL in the loss needs the reference model's log-probs"
         loss = loss + objective.kl_coef * losses.KL_ESTIMATORS[objective.kl_estimator](logprobs - t.reference_logprobs)
@@ -168,12 +184,41 @@ def _episodes_to_score(
     to_score = torch.zeros_like(batch.everything)
     for mini_batch in mini_batches:
         to_score |= mini_batch
-    if not (objective.kl_coef or objective.entropy_coef):
+    if _is_zero_without_advantage(objective):
         has_advantage = sum_by(advantages.abs(), batch.episode) != 0
         to_score &= has_advantage  # the others have no gradient
     if not to_score.any():
         return batch.group == 0  # there is nothing to learn, but the gap is checked on every step
     return to_score
+
+
+def _is_zero_without_advantage(objective: Objective) -> bool:
+    has_other_terms = objective.kl_coef or objective.entropy_coef
+    if has_other_terms or losses.LOSSES[objective.loss] not in losses.ZERO_WITHOUT_ADVANTAGE:
+        return False
+    return not _trial_loss(objective, advantage=0.0, episode_log_ratio=0.1).any()
+
+
+def _ignores_episode_ratio(objective: Objective) -> bool:
+    if objective.loss in losses.NEED_EPISODE_RATIO or losses.LOSSES[objective.loss] not in losses.IGNORE_EPISODE_RATIO:
+        return False
+    at_zero = _trial_loss(objective, advantage=1.0, episode_log_ratio=0.0)
+    return torch.equal(at_zero, _trial_loss(objective, advantage=1.0, episode_log_ratio=-1.0))
+
+
+def _trial_loss(objective: Objective, advantage: float, episode_log_ratio: float) -> Tensor:
+    """The loss of some made-up tokens. It shows whether a short cut still holds for a loss that has been edited."""
+    logprobs = torch.linspace(-8, -0.01, 16)
+    t = Tokens(
+        logprobs=logprobs,
+        old_logprobs=logprobs * 1.1,
+        advantages=torch.full_like(logprobs, advantage),
+        episode_log_ratio=torch.full_like(logprobs, episode_log_ratio),
+        entropy=-logprobs,
+        sampler_logprobs=logprobs * 1.2,
+        reference_logprobs=logprobs * 0.8,
+    )
+    return losses.LOSSES[objective.loss](t, objective.clip)
 
 
 def _first_of(episodes: Tensor) -> Tensor:

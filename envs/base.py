@@ -37,6 +37,8 @@ class Step:
     observation: str | list[Message] = ""  # a string is a user message
     metrics: dict[str, float] = field(default_factory=dict)
     context: list[Message] | None = None  # if given, the next prompt is rendered from these messages alone
+    # The env's own notes on this turn, for estimators and for the episode files. They must survive pickling.
+    info: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The code on the docs' pages runs, and the pages keep up with the code."""
 
-import inspect
 import os
 import re
 import shlex
@@ -10,12 +9,10 @@ from pathlib import Path
 
 import pytest
 import runs
-from scripted import Observes, play
+from scripted import play
 from tiny import ROOT, make_tokenizer
 
-import advantages
 import envs
-import losses
 import rollout
 import train_grpo
 
@@ -56,28 +53,6 @@ def test_the_commands_on_the_envs_page_run(guess_file, tiny_model, capsys):
             out = guess_file.with_name(f"run{number}")
             runs.call(train_grpo.main, [*flags, *small, "--out", out, "--group-size", 2, "--steps", 1])
             assert runs.metrics(out)[1]["stop/error"] == 0
-
-
-def test_the_forks_train(tiny_model, tmp_path, monkeypatch):
-    """This also passes in a fork that has made these changes."""
-    for module, table, code in zip(
-        (advantages, losses), ("ESTIMATORS", "LOSSES"), blocks("forking.md", "python"), strict=True
-    ):
-        monkeypatch.setattr(module, table, dict(vars(module)[table]))
-        exec(code, dict(vars(module)))
-    diff = blocks("forking.md", "diff")[0].splitlines()
-    old, new = ("\n".join(line[1:] for line in diff if line[0] != other) for other in "+-")
-    source = inspect.getsource(rollout.play)
-    assert old in source or new in source
-    forked = dict(vars(rollout))
-    exec(source.replace(old, new), forked)
-    monkeypatch.setattr(rollout, "play", forked["play"])
-    tokenizer = make_tokenizer()
-    last_turn = play(Observes("#1", "#2", "#3", "#4"), retokenize=True, max_turns=5).turns[-1]
-    assert re.findall(r"#\d", tokenizer.decode(last_turn.prompt_ids)) == ["#2", "#3", "#4"]
-    options = ["--advantage", "best_of_group", "--loss", "gated", "--retokenize", "--steps", 1]
-    (row,) = runs.train(tiny_model(), tmp_path, *options)
-    assert row["policy/logprob_gap"] < 1e-4 < row["policy/grad_norm"] and row["template/rewrites"] > 0
 
 
 def test_every_metric_is_explained(tiny_model, tmp_path):

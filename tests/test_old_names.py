@@ -27,14 +27,14 @@ from verbatim.user_error import UserError
 
 TOP_LEVEL = set("advantages chat_template checkpoint episode losses rollout train_grpo train_sft update".split())
 FIRST, SECOND = (json.loads((ROOT / "tests" / name / "surface.json").read_text()) for name in ("release", "release_2"))
-RELEASED = list(dict.fromkeys([*FIRST["top_level"], "envs.numbers", *SECOND["imports"]]))
+RELEASED = [*FIRST["top_level"], "envs.numbers", "envs.data", "verbatim.stamp", "verbatim.sampling.agents.server"]
 PIP_OPTIONS = "--quiet --no-deps --no-build-isolation --no-index --disable-pip-version-check".split()
 LONG = pytest.mark.long
 
 # Each name is imported in a fork of a process that has imported nothing of the project, so torch loads only once.
 FIRST_IMPORTS = """
 import importlib, json, os, sys
-import torch, transformers.modeling_utils, transformers.processing_utils, torch.distributed.fsdp, openai
+import torch, transformers.modeling_utils, torch.distributed.fsdp
 
 assert "verbatim" not in sys.modules
 for old, new in json.loads(sys.argv[1]).items():
@@ -272,4 +272,4 @@ def test_the_nine_top_level_modules_are_packaged():
     packaged = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["py-modules"]
     assert set(packaged) >= TOP_LEVEL
     assert [name for name in packaged if not (ROOT / f"{name}.py").is_file()] == []
-    assert set(RELEASED) - FILES.keys() == old_names._NEW_NAMES.keys()
+    assert {*RELEASED, *SECOND["imports"]} - FILES.keys() == old_names._NEW_NAMES.keys()

@@ -85,6 +85,26 @@ class LikesE(Noise):
         return Step(float("e" in reply.text), done=True)
 
 
+class LikesEs(Noise):
+    """It pays at each of its three turns."""
+
+    def step(self, reply):
+        return Step(float("e" in reply.text), observation="Again.")
+
+
+class Walks(Noise):
+    """Its notes name the state in which each reply was given."""
+
+    place = 0
+
+    def step(self, reply):
+        state = (self.turns, self.place)
+        step = super().step(reply)
+        self.place += len(reply.text) % 2
+        step.info = {"state": state}
+        return step
+
+
 class Raises(Noise):
     """For the tasks that end in one of `on`."""
 

@@ -4,6 +4,7 @@ Its parts are the stamps of turns, the gap between log-probs, and the sync of we
 and cannot find.
 """
 
+import math
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -172,6 +173,23 @@ def check_contexts(batch: TokenBatch, faults: list[TurnFault]) -> None:
         "checked differ from the engine's stamps, and the weights were not updated. Look for code that changes a "
         "request, a turn or the temperature after the rollout has made it."
     )
+
+
+def check_episodes(episodes: list[Episode], ranks: Any) -> None:
+    """Stop the run if a program's own loop has left episodes that cannot be trained, or others on each rank."""
+    for episode in episodes:
+        if not isinstance(episode, Episode) or not episode.usable:
+            raise CheckFailed(f"only episodes that have turns and did not fail can be trained, not {episode!r:.80}.")
+        if not math.isfinite(episode.reward):
+            raise CheckFailed(f"an episode of group {episode.group} has the reward {episode.reward}. Leave it out.")
+    if ranks.count == 1:
+        return
+    summary = [(episode.group, [(turn.stamp, float(turn.reward)) for turn in episode.turns]) for episode in episodes]
+    if len(set(ranks.gather(zlib.crc32(repr(summary).encode())))) > 1:
+        raise CheckFailed(
+            "the ranks were given different episodes or rewards to learn from. Every rank has all of a step's "
+            "episodes, so filter and score them alike on each: seed any random choice by the step."
+        )
 
 
 def check_versions(episodes: list[Episode], version: int, max_staleness: int = 0) -> None:

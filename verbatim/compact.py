@@ -1,11 +1,12 @@
 """A turn's ids at four bytes each, without those that an earlier turn already holds."""
 
 import bisect
+import copy
 import gc
 import json
 import sys
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -138,6 +139,8 @@ class CompactTurn(_WithAttributes):
         own.update(_attributes(self))
         for name in own.keys() & _LISTS:
             own[name] = list(own[name])
+        if "info" in own:
+            own["info"] = copy.deepcopy(own["info"])
         return copied
 
     @property
@@ -215,7 +218,7 @@ def from_rows(rows: list[_Row], turn_class: type) -> list[Any]:
     return turns
 
 
-def json_of_turns(turns: Sequence[CompactTurn]) -> Iterator[str]:
+def json_of_turns(turns: Sequence[CompactTurn], as_json: Callable[[Any], Any] = lambda value: value) -> Iterator[str]:
     """Pieces of a JSON list, with whole prompts. Each prompt reuses the text of the ids that it keeps."""
     yield "["
     text = ""  # The ids of the turn before, each with a comma and a space in front of it.
@@ -227,7 +230,7 @@ def json_of_turns(turns: Sequence[CompactTurn]) -> Iterator[str]:
             ids = turn.compact_ids(before).following(before)
             logprobs = array("d", turn.compact_logprobs()).tolist()
         except NOT_COMPACTABLE:
-            yield json.dumps(vars(turn), default=str)
+            yield json.dumps(as_json(vars(turn)), default=str)
             continue
         if before and ids.kept < before.length:
             text = text.rsplit(", ", before.length - ids.kept)[0]
@@ -236,7 +239,7 @@ def json_of_turns(turns: Sequence[CompactTurn]) -> Iterator[str]:
         yield '{"prompt_ids": ['
         yield text[2:]
         yield f'], "sampled_ids": [{sampled[2:]}], '
-        yield json.dumps({"logprobs": logprobs, **_other_attributes(turn)}, default=str).removeprefix("{")
+        yield json.dumps({"logprobs": logprobs, **as_json(_other_attributes(turn))}, default=str).removeprefix("{")
         text += sampled
         before = ids
     yield "]"

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 EXIT_GRACE_SECONDS = 10
+_is_script = threading.Event()  # It is set once `run_script` has the process.
 
 
 class UserError(Exception):
@@ -34,6 +35,7 @@ def run_script(main: Callable[[], int | None]) -> NoReturn:
     """Run `main`, report its error, and end the process whatever threads are left."""
     has_other_ranks = int(os.environ.get("WORLD_SIZE", "1")) > 1
     where = f" on rank {os.environ['RANK']}" if has_other_ranks else ""
+    _is_script.set()
     status = 1
     process = os.getpid()
     try:
@@ -115,9 +117,28 @@ _forking_thread = threading.local()
 
 
 def catch_stop_signals(handler: _Handler) -> None:
+    """Python gives signals only to the main thread, so a run on another thread leaves them to its program."""
+    if threading.current_thread() is not threading.main_thread():
+        return
     for number in _USUAL_HANDLERS:
         signal.signal(number, handler)
         _installed[number] = handler
+
+
+@contextmanager
+def restoring_stop_signals() -> Iterator[None]:
+    """Give a program its own handlers back at the end.
+
+    A script keeps ours. When one rank ends, torchrun signals the others, which may have yet to print their error.
+    """
+    before = {number: signal.getsignal(number) for number in _USUAL_HANDLERS}
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread() and not _is_script.is_set():
+            for number, handler in before.items():
+                if signal.getsignal(number) is _installed.get(number):
+                    signal.signal(number, handler)
 
 
 def _hold_signals() -> None:

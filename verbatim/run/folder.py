@@ -174,6 +174,11 @@ class RunFolder:
         if not all(ranks.gather(sees_config)):
             raise UserError(f"--out {self.typed_path} must be on a file system that all nodes share.")
 
+    def release(self) -> None:
+        """Let another run have the folder."""
+        if hasattr(self, "lock"):  # Only rank 0 has it.
+            self.lock.close()
+
     def record(self, done: int) -> None:
         """Write this start's flags and template, once it is sure to go on after step `done`. Only rank 0 calls this."""
         # A change whose steps were lost with a checkpoint now holds from this step on.

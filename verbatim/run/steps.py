@@ -96,6 +96,7 @@ class Steps:
         """Evaluate if that is due, log, and save if that is due. `metrics` are added to those given to `learned`."""
         assert self._unlogged
         self._unlogged.metrics |= metrics or {}
+        self._updates_when_done = self._count_updates()  # A program may have added updates of its own.
         self._measured["time/step"] = time.perf_counter() - self._start_time
         if "time/engine_idle" in self._measured:
             self._measured["time/engine_idle_share"] = self._measured["time/engine_idle"] / self._measured["time/step"]
@@ -140,6 +141,10 @@ class Steps:
         except Exception:
             self._rescue()
             raise
+        else:
+            self._log_step()  # A program's own loop may have ended in the middle of a step.
+            if self._count_updates() != self._updates_when_done:
+                raise UserError(f"the loop ended during an update, so the weights are not saved as step {self.done}.")
 
     def _rescue(self) -> None:
         """Log and save what can be. A second error here must not hide the first."""

@@ -106,12 +106,15 @@ class Collector(Setup):
         self.engine = ENGINES[self.engine_name](config, self.ranks)
         self._sampler.scheduler.engine = self.engine
         with ExitStack() as stack:
+            if self.ranks.count == 1:  # Then it can be closed after an error too, which makes room for another run.
+                stack.callback(self.engine.close)
             if self.args.max_staleness:
                 rollouts = PartialRollouts(self._sampler, self.args.max_staleness, self.args.steps, self._train_groups)
                 self.partial_rollouts = stack.enter_context(closing(rollouts))
             yield self.engine
-        self.ranks.gather(None)  # No rank may leave while another still talks to it.
-        self.engine.close()
+        if self.ranks.count > 1:
+            self.ranks.gather(None)  # No rank may leave while another still talks to it.
+            self.engine.close()
 
     def sample(self, step: int, refill: int = 0) -> list[Episode]:
         """A group for each of the step's tasks. Each `refill` draws other tasks."""

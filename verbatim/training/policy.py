@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from verbatim.ranks import Ranks
 from verbatim.training import tree_attention, tree_recurrence
 from verbatim.training.heads import LogprobHead, ValueHead
 from verbatim.training.lora import Lora
+from verbatim.training.optimizer import ManagedOptimizer
 from verbatim.training.prefix_tree import MicroBatch, PlacedTurn, build_paths, deal, pack
 from verbatim.training.sharding import ModelConfig, empty_model, fill, load_shards, shard
 
@@ -68,8 +70,18 @@ class ShardedModel:
         self._images: Any = None  # An ImageBatches, once there are images.
         self.tree_obstacle = self._choose_attention()
         self.trained = {name: weight for name, weight in root.named_parameters() if weight.requires_grad}
+        self.managed_optimizer: ManagedOptimizer | None = None
         if self.trained:
-            self.optimizer = _make_optimizer(list(self.trained.values()))
+            make_optimizer = resolve_name("update:make_optimizer")  # It is the user's to edit, and so is found by name.
+            self.optimizer = make_optimizer(dict(self.trained))
+
+    @property
+    def optimizer(self) -> Any:
+        return self.managed_optimizer and self.managed_optimizer.made
+
+    @optimizer.setter
+    def optimizer(self, made: Any) -> None:
+        self.managed_optimizer = ManagedOptimizer(made, self._trained_as_stored(), self.ranks)
 
     def _load(self) -> None:
         load_shards(self.model, self.config.folder, self.ranks.device)
@@ -153,43 +165,43 @@ class ShardedModel:
 
     def step(self, lr: float, weight_decay: float = 0.0, max_grad_norm: float = 1.0) -> float:
         """Apply the gradient, unless it is not finite. Returns its norm before clipping, the same on all ranks."""
+        assert self.managed_optimizer, "a frozen model takes no step"
         gradients = [weight.grad for weight in self.trained.values() if weight.grad is not None]
         norm = _whole(torch.nn.utils.get_total_norm(gradients))
         if math.isfinite(norm):
             if 0 < max_grad_norm < norm:
                 torch.nn.utils.clip_grads_with_norm_(self.trained.values(), max_grad_norm, norm)
-            self.optimizer.param_groups[0].update(lr=lr, weight_decay=weight_decay)
             self.updates += 1
-            self.optimizer.step()
-        self.optimizer.zero_grad()
+            self.managed_optimizer.step(lr, weight_decay)
+            if self.updates == 1:
+                self.managed_optimizer.tensors()  # State that cannot be saved is refused now, and not hours later.
+        for weight in self.trained.values():
+            weight.grad = None
         return float(norm)
 
     def state(self) -> dict[str, torch.Tensor]:
         """All that training changes, by name. A checkpoint is loaded into these same tensors."""
-        state = {}
-        for own_name, weight in self.trained.items():
-            name = model_files.name_in_checkpoints(own_name, self.model.config)
-            state[name] = weight.detach()
-            for key, value in self.optimizer.state[weight].items():
-                # AdamW's step is a scalar, and a checkpoint needs at least one dimension.
-                state[f"{name}.{key}"] = value if value.dim() else value.view(1)
+        state = {name: weight.detach() for name, weight in self._trained_as_stored().items()}
+        if self.managed_optimizer:
+            state |= self.managed_optimizer.tensors()
         return state
+
+    def _trained_as_stored(self) -> dict[str, Any]:
+        config = self.model.config
+        return {model_files.name_in_checkpoints(name, config): weight for name, weight in self.trained.items()}
 
     def offload(self) -> None:
         """With --offload, leave the GPU to the engine."""
-        self._move(_HOST)
+        if self.config.offload:
+            self.root.to(_HOST)
+            if self.managed_optimizer:
+                self.managed_optimizer.offload()
 
     def onload(self) -> None:
-        self._move(self.ranks.device)
-
-    def _move(self, device: torch.device) -> None:
-        if not self.config.offload:
-            return
-        self.root.to(device)
-        for weight in self.trained.values():
-            moments = self.optimizer.state[weight]
-            for key in moments:
-                moments[key] = moments[key].to(device)
+        if self.config.offload:
+            self.root.to(self.ranks.device)
+            if self.managed_optimizer:
+                self.managed_optimizer.onload()
 
     def _reshard(self) -> None:
         """A pass with no backward leaves some units gathered."""
@@ -329,18 +341,6 @@ def _empty_language_model(folder: Path, dtype: torch.dtype) -> Any:
     for name, weight in model.named_parameters():
         weight.requires_grad_(not name.startswith(towers))
     return model
-
-
-def _make_optimizer(weights: list[torch.Tensor]) -> torch.optim.Optimizer:
-    optimizer = torch.optim.AdamW(weights, fused=True)
-    # AdamW would make its state after the first backward pass. Then a run could fit at step 1 and not at step 2.
-    for weight in weights:
-        optimizer.state[weight].update(
-            exp_avg=torch.zeros_like(weight),
-            exp_avg_sq=torch.zeros_like(weight),
-            step=torch.zeros((), device=weight.device),
-        )
-    return optimizer
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:

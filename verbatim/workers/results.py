@@ -6,6 +6,7 @@ Whatever is wrong with them is the env's failure, and is raised as a UserError.
 import json
 import math
 import numbers
+import pickle
 import sys
 import traceback
 from collections.abc import Mapping
@@ -70,7 +71,21 @@ def checked_step(step: Any, method: str = "step") -> Step:
     if not isinstance(reported, Mapping):
         raise UserError(f"the metrics of the env's {method}() must be a dict, not {reported!r:.80}.")
     metrics = {str(name): float(value) for name, value in reported.items() if _is_number(value)}
-    return Step(float(step.reward), done, observation, metrics, getattr(step, "context", None))
+    checked = Step()
+    vars(checked).update(vars(step))  # This keeps any field that a fork has added.
+    vars(checked).update(reward=float(step.reward), done=done, observation=observation, metrics=metrics)
+    checked.info = _checked_info(checked.info or {}, method)
+    return checked
+
+
+def _checked_info(info: Any, method: str) -> dict[str, Any]:
+    """A deep copy, since the env may go on changing its notes. A pickle is also how they will reach other ranks."""
+    if not isinstance(info, Mapping):
+        raise UserError(f"the info of the env's {method}() must be a dict, not {info!r:.80}.")
+    try:
+        return pickle.loads(pickle.dumps(dict(info)))
+    except Exception as error:
+        raise UserError(f"the info of the env's {method}() must survive pickling: {first_line(error)}.") from None
 
 
 def read_env(env: Env) -> tuple[list[dict[str, Any]], Limits]:
@@ -149,4 +164,4 @@ def add_late_reward(episode: Episode, result: Any, method: str) -> None:
         step = checked_step(result if isinstance(result, Step) else Step(result), method)
     except UserError as error:
         return fail(episode, error)
-    episode.add_reward(step.reward, step.metrics)
+    episode.add_step(step)
