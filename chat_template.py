@@ -19,6 +19,7 @@ from envs.base import image_sources
 from episode import Turn
 from verbatim.model_files import end_token_ids, fetch, load_tokenizer, own_template, quiet_libraries
 from verbatim.run import shared_flags
+from verbatim.templates import probe_messages
 from verbatim.templates.inspector import report
 from verbatim.templates.message_forms import PREFILL_KEY, as_text_message, prefill_text
 from verbatim.templates.probe_messages import ASSISTANT, THINK, USER, observation
@@ -109,14 +110,14 @@ class ChatTemplate(Renderer):
 
         `prefill` is the message that the reply went on from. The two are read as one, which replaces it in the history.
         """
-        text = self.codec.decode(self._without_stop(turn.sampled_ids))
-        text = _cut_after_stop_string(text, stop_strings)
+        text_ids = self._without_stop(turn.sampled_ids)
+        text = _cut_after_stop_string(self.codec.decode(text_ids), stop_strings)
         prefilled = prefill_text(prefill, self.probe) if prefill else ""
         if prefilled:
             text = self._lost_space(turn, text) + text
         whole = self._unframed((prefilled or self._reasoning_prefill(turn.prompt_ids)) + text)
         reasoning, after_reasoning = self._split_reasoning(whole, tools)
-        stop_text = self._stop_text(turn)
+        stop_text = self.codec.decode(turn.sampled_ids[len(text_ids) :])
         content, calls = self._split_calls(after_reasoning, tools, stop_text)
         call_ids = self.probe.call_form.new_ids([call.name for call in calls], number, after_reasoning)
         for call, id in zip(calls, call_ids, strict=True):
@@ -219,10 +220,6 @@ class ChatTemplate(Renderer):
                 text = text.removesuffix(before_end)
         return text
 
-    def _stop_text(self, turn: Turn) -> str:
-        ends_on_stop = turn.sampled_ids and turn.sampled_ids[-1] in self.stop_ids
-        return self.codec.decode(turn.sampled_ids[-1:]) if ends_on_stop else ""
-
     def _split_reasoning(self, text: str, tools: Tools | None) -> tuple[str, str]:
         """The reasoning, and the rest of the reply."""
         if tools and self._has_marker_in_call(text, tools):
@@ -248,11 +245,10 @@ class ChatTemplate(Renderer):
 
     def _split_calls(self, text: str, tools: Tools | None, stop_text: str = "") -> tuple[str, list[ToolCall]]:
         """The content and the calls. `stop_text` is the token that ended the reply, which may also close a call."""
-        content = text
-        calls: list[ToolCall] = []
-        if tools:
-            content, calls = self.call_parser()(text, tools)
-        if tools and stop_text and calls and calls[-1].error:
+        if not tools:
+            return self.probe.reasoning.without_channels(text), []
+        content, calls = self.call_parser()(text, tools)
+        if stop_text and calls and calls[-1].error:
             closed_content, closed_calls = self.call_parser()(text + stop_text, tools)
             if not closed_calls[-1].error:
                 content = closed_content.removesuffix(stop_text)
@@ -284,7 +280,7 @@ def _cut_after_stop_string(text: str, stop_strings: Sequence[str]) -> str:
 
 def _as_message_call(call: ToolCall) -> dict[str, Any]:
     arguments = copy.deepcopy(call.arguments)  # The env gets the call too, and may change it.
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+    return probe_messages.call(call.name, arguments, call.id)
 
 
 def main(argv: list[str] | None = None) -> None:

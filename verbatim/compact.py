@@ -89,10 +89,6 @@ _COMPACT_FORMS = ("_ids", "_logprobs")
 # What a list raises if it holds something other than ids or numbers. Such a turn stays as it is.
 NOT_COMPACTABLE = (TypeError, OverflowError)
 
-# A turn in a pickle: its ids' `kept`, `added` and `prompt_length`, its log-probs, and its other attributes.
-# It is a plain tuple, since a step has 100,000 of them and records take several times as long to load.
-_Row = tuple[int, bytes, int, bytes, dict[str, Any]]
-
 
 class _WithAttributes:
     pass
@@ -200,9 +196,18 @@ def compact(turns: Sequence[CompactTurn], start: int = 0) -> None:
                 del own[name]
 
 
+# ---- Writing turns to a pickle or to JSON, without making their lists ----
+
+# A turn in a pickle: its ids' `kept`, `added` and `prompt_length`, its log-probs, and its other attributes.
+# It is a plain tuple, since a step has 100,000 of them and records take several times as long to load.
+_Row = tuple[int, bytes, int, bytes, dict[str, Any]]
+
+
 def to_rows(turns: Sequence[CompactTurn]) -> list[_Row]:
     rows = []
-    for turn, ids in zip(turns, _chained(turns), strict=True):
+    ids = None
+    for turn in turns:
+        ids = turn.compact_ids(ids).following(ids)  # as what they add to those of the turn before
         rows.append((ids.kept, ids.added, ids.prompt_length, turn.compact_logprobs(), _other_attributes(turn)))
     return rows
 
@@ -249,14 +254,6 @@ def _as_text(ids: bytes) -> str:
     if not ids:
         return ""
     return ", " + json.dumps(to_list(ids))[1:-1]
-
-
-def _chained(turns: Sequence[CompactTurn]) -> Iterator[CompactIds]:
-    """Each turn's ids, as what they add to those of the turn before."""
-    before = None
-    for turn in turns:
-        before = turn.compact_ids(before).following(before)
-        yield before
 
 
 def _other_attributes(turn: CompactTurn) -> dict[str, Any]:

@@ -116,20 +116,20 @@ def _hub_refusal(name: str, commit: str | None, error: Exception) -> UserError:
 
 
 def _check_folder(name: str, folder: Path, weights: bool) -> None:
-    if (folder / "manifest.json").exists() and not any(folder.glob("tokenizer*")):
+    has_tokenizer = any(folder.glob("tokenizer*"))
+    if (folder / "manifest.json").exists() and not has_tokenizer:
         export = f"python checkpoint.py {shlex.quote(name)} NEW_FOLDER"
         raise UserError(f"{name} is a checkpoint. Make a model of it with `{export}`, and pass that folder.")
-    if (folder / "metrics.jsonl").exists() and not any(folder.glob("tokenizer*")):
+    if (folder / "metrics.jsonl").exists() and not has_tokenizer:
         raise UserError(
             f"{name} is a run's folder, and holds no tokenizer. Pass its model/, "
             "or export one of its checkpoints with checkpoint.py."
         )
     if weights:
         _check_config(name, folder)
-    missing = _missing_file(folder, weights)
-    if missing == "tokenizer":
+    if not has_tokenizer:
         raise UserError(f"{folder} holds no tokenizer. Give a Hugging Face model folder, such as a run's model/.")
-    if missing:
+    if missing := _missing_file(folder, weights):
         raise UserError(f"{folder} has no {missing}. Give a Hugging Face model with safetensors weights.")
     check_small_files(folder)
     if weights:
@@ -151,6 +151,9 @@ def _missing_file(folder: Path, weights: bool) -> str | None:
             if not file.is_file():
                 return file.name
     return None
+
+
+# ---- Reading and writing a model's folder ----
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -251,11 +254,12 @@ def write_weights(folder: Path, weights: Iterable[tuple[str, "torch.Tensor"]]) -
 # ---- Refusing files that are damaged, and weights that are quantized ----
 
 _LFS_POINTER_START = b"version https://git-lfs"
+_PROCESSOR_FILES = "*processor_config.json"
 # Only files that get read are checked. A folder may hold others, such as another trainer's log.
 _SETTINGS_FILES = [
     "config.json",
     "generation_config.json",
-    "*processor_config.json",
+    _PROCESSOR_FILES,
     "chat_template.*",
     "tokenizer*.json",
     "special_tokens_map.json",
@@ -437,8 +441,6 @@ def check_same_weights(name: str, began_with: Revision, now: Revision, needed_by
 
 
 # ---- Models that hold a vision or audio tower beside their language model, which alone is trained ----
-
-_PROCESSOR_FILES = "*processor_config.json"
 
 
 def is_multimodal(config: Any) -> bool:

@@ -119,8 +119,10 @@ def _closing_brace(text: str, start: int) -> int | None:
 
 # ---- Numbers as people and models write them ----
 
-# A dash after a digit or a bracket is a subtraction, not a sign. Commas count only between groups of three.
-NUMBER = r"(?:(?<![\w)])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+_SIGN = r"(?:(?<![\w)])-)?"  # A dash after a digit or a bracket is a subtraction, not a sign.
+# Commas count only between groups of three.
+_UNSIGNED = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+NUMBER = rf"{_SIGN}\$?{_UNSIGNED}"
 
 
 def to_number(text: str) -> Decimal:
@@ -133,7 +135,6 @@ def last_number(text: str, after: str = "") -> Decimal | None:
     return to_number(found[-1]) if found else None
 
 
-_UNSIGNED = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 _POWER = r"10(?: ?\^ ?|\*\*)(?:\{\s*[-+]?\d{1,3}\s*\}|\([-+]?\d{1,3}\)|[-+]?\d{1,3}(?!\d))"
 _SCALE = rf"\.?[eE][-+]?\d{{1,3}}(?!\d)|\s*(?:\\times|\\cdot|[x×*·])\s*{_POWER}"
 # The forms are tried in this order, so that the start of a long one is not taken for a plain number.
@@ -144,7 +145,7 @@ _FORMS = (
     rf"(?P<top>{_UNSIGNED})(?P<scale>{_SCALE})?",  # 1,200.5 or 4.5e33 or 4.5 \times 10^{33}
 )
 _ANY_FORM = "|".join(re.sub(r"\?P<\w+>", "?:", form) for form in _FORMS)
-_VALUE = rf"(?:(?<![\w)])-)?(?:\$-|\$)?(?:{_ANY_FORM})"
+_VALUE = rf"{_SIGN}(?:\$-|\$)?(?:{_ANY_FORM})"
 
 _SHORT_UNITS = "mm cm km kg mg ml ft in lb oz mi yd hr sq cu hz ev kw kj pa m g"
 # After a number, these words change its value or are variables. Other words of three letters or more are units.

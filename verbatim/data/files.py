@@ -157,6 +157,9 @@ def _without_nulls(value: Any) -> Any:
     return value
 
 
+# ---- The paths of a row's images, which are relative to its data file ----
+
+
 class RowPath(str):
     """A path as a row gives it. It remembers the folder of its data file, which it is relative to."""
 
@@ -239,24 +242,27 @@ def _json_rows(path: Path) -> NumberedRows:
     if path.suffix.lower() == ".json" and _starts_an_array(path):
         if path.stat().st_size > MAX_JSON_BYTES:
             raise UserError(f"{path} is a JSON array of over {MAX_JSON_BYTES:,} bytes. Save it as JSONL.")
-        array = _parse(path, "".join(_lines(path)), first_line=1)
+        array = _parse(path, "".join(_lines(path)), start_line=1)
         yield from enumerate(array, 1)
         return
     for number, line in enumerate(_lines(path), 1):
         if line.strip():
-            yield number, _parse(path, line.strip(), first_line=number)
+            yield number, _parse(path, line.strip(), start_line=number)
 
 
-def _parse(path: Path, text: str, first_line: int) -> Any:
+def _parse(path: Path, text: str, start_line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise UserError(
-            f"{path}, row {first_line + error.lineno - 1}: not valid JSON ({error.msg}, column {error.colno}). "
+            f"{path}, row {start_line + error.lineno - 1}: not valid JSON ({error.msg}, column {error.colno}). "
             "Write one object a line, or a .json file that holds one array of objects."
         ) from None
     except (RecursionError, ValueError) as error:
-        raise UserError(f"{path}, row {first_line}: cannot be read as JSON ({error}).") from None
+        raise UserError(f"{path}, row {start_line}: cannot be read as JSON ({error}).") from None
+
+
+# ---- Finding a table's delimiter and header, and reading its cells ----
 
 
 @dataclass

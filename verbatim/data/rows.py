@@ -33,16 +33,10 @@ _TEMPLATE_COLUMNS = ("chat_template_kwargs", "apply_chat_template_kwargs", "enab
 _TOOL_COLUMNS = ("tools", "functions", "tools_kwargs", "need_tools_kwargs", "interaction_kwargs", "agent_name")
 _QUESTION_PARTS = ("instruction", "context", "passage", "body", "choices", "options")
 
-_MEDIA_COLUMN = re.compile(r"(image|img|video|audio)s?(_(url|path|file|bytes|base64|data|\d+)s?)?|multi_modal_data")
-_MEDIA_FILE = re.compile(r"^(data:|https?:|\S{200})|\.(png|jpe?g|gif|webp|bmp|tiff?|svg)$", re.IGNORECASE)
 # A list of messages becomes such text when it is saved in a CSV file.
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
 _TOTAL_ROW = re.compile(r"(grand |sub-?)?totals?:?", re.IGNORECASE)
 _WAY_OUT = "If only the reward needs it, give the column another name"
-_IMAGE_COLUMNS = ("image", "images")
-
-# While rows are checked at start-up, it is told of the images that each would show, and may refuse them.
-_image_check: ContextVar[Callable[[list[Any], str], None] | None] = ContextVar("image_check", default=None)
 
 
 def find(task: Row, columns: tuple[str, ...]) -> Any:
@@ -90,6 +84,9 @@ def _is_set(value: Any) -> bool:
 def _missing(task: Row, usual: str, columns: tuple[str, ...]) -> ValueError:
     found = ", ".join(key for key in task if not _is_empty(task[key]))
     return ValueError(f'no "{usual}" column, or it is empty (found: {found}). Use one of: {", ".join(columns)}')
+
+
+# ---- A row's answer, conversation and prompt ----
 
 
 def answer_of(task: Row) -> Any:
@@ -148,10 +145,14 @@ def _alpaca_conversation(row: Row) -> list[Message]:
     return messages
 
 
+def is_marked_prefill(message: Message) -> bool:
+    """Whether it has the mark of a prefill: "prefix" in DeepSeek's and Mistral's API, or "partial" in Moonshot's."""
+    return bool(message.get("prefix") or message.get("partial"))
+
+
 def _ends_in_reference(row: Row, messages: list[Message]) -> bool:
     last = messages[-1]
-    # These are the marks of a prefill in DeepSeek's and Mistral's API, in Moonshot's, and in transformers.
-    is_prefill = last.get("prefix") or last.get("partial") or _is_set(_cell(row, "continue_final_message"))
+    is_prefill = is_marked_prefill(last) or _is_set(_cell(row, "continue_final_message"))  # as transformers marks it
     return last["role"] == "assistant" and not is_prefill
 
 
@@ -263,20 +264,62 @@ def _with_prefill(row: Row, messages: list[Message]) -> list[Message]:
     return messages
 
 
-def _media_names(row: Row) -> list[str]:
+def tool_settings(row: Row) -> list[str]:
+    """The names of the columns that ask for tools or for an interaction. verl keeps most in extra_info."""
     names = []
-    for key, value in row.items():
-        name = _plain_name(key)
-        if not _MEDIA_COLUMN.fullmatch(name) or not _is_set(value):
+    for prefix, cells in (("", row), ("extra_info.", _cell(row, "extra_info"))):
+        if not isinstance(cells, dict):
             continue
-        is_container = name == "image" and isinstance(value, str) and not _MEDIA_FILE.search(value)  # "python:3.12"
-        if not is_container:
-            names.append(key)
+        for key, value in cells.items():
+            name = _plain_name(key)
+            if name not in _TOOL_COLUMNS or not _is_set(value):
+                continue
+            is_plain_agent = name == "agent_name" and value == "single_turn_agent"
+            is_metadata = bool(prefix) and name in ("tools", "functions")  # No trainer shows these to the model.
+            if not is_plain_agent and not is_metadata:
+                names.append(prefix + key)
     return names
 
 
-def _image_columns(row: Row) -> list[str]:
-    return [name for name in _media_names(row) if _plain_name(name) in _IMAGE_COLUMNS]
+def check_prompt(task: Row, used: Collection[str] = ()) -> None:
+    """Raise ValueError for a row that an env with no tools, which shows only `prompt_of`, would play wrongly."""
+    messages = prompt_of(task, used=used)
+    others = _without(task, used)
+    settings = tool_settings(others)
+    if settings:
+        raise ValueError(
+            f"it asks for tools or an interaction ({', '.join(settings)}), and this env has none. "
+            f"Pass an --env that has them, or remove the columns to play without. {_WAY_OUT}"
+        )
+
+    column, prompt = _prompt_cell(task)
+    if isinstance(prompt, str) and _TOTAL_ROW.fullmatch(prompt.strip()):
+        raise ValueError(f"the prompt is only {prompt!r}, as in a spreadsheet's row of totals. Delete the row")
+    if column in ("question", "problem"):
+        _refuse_unshown_parts(others, column, shown="\n".join(map(text_of, messages)))
+
+
+def _refuse_unshown_parts(row: Row, column: str, shown: str) -> None:
+    """SQuAD keeps a passage beside its question, and MMLU the choices. How to lay them out is the user's choice."""
+    for name in _QUESTION_PARTS:
+        value = _cell(row, name)
+        parts = value if isinstance(value, list) else [value]
+        if _is_set(value) and not all(str(part).strip() in shown for part in parts):
+            raise ValueError(
+                f'the "{name}" column would not be shown with the "{column}". '
+                f'Write all that the model should see in a "prompt" column. {_WAY_OUT}'
+            )
+
+
+# ---- A row's images, and where they go among its messages ----
+
+_MARK = "<image>"
+_IMAGE_COLUMNS = ("image", "images")
+_MEDIA_COLUMN = re.compile(r"(image|img|video|audio)s?(_(url|path|file|bytes|base64|data|\d+)s?)?|multi_modal_data")
+_MEDIA_FILE = re.compile(r"^(data:|https?:|\S{200})|\.(png|jpe?g|gif|webp|bmp|tiff?|svg)$", re.IGNORECASE)
+
+# A function that may refuse the images that a row would show. It is set only while rows are checked at start-up.
+_image_check: ContextVar[Callable[[list[Any], str], None] | None] = ContextVar("image_check", default=None)
 
 
 def row_images(row: Row) -> list[Any]:
@@ -325,6 +368,22 @@ def _checking_images(check_takes_images: Callable[[], object]) -> Iterator[dict[
         _image_check.reset(token)
 
 
+def _media_names(row: Row) -> list[str]:
+    names = []
+    for key, value in row.items():
+        name = _plain_name(key)
+        if not _MEDIA_COLUMN.fullmatch(name) or not _is_set(value):
+            continue
+        is_container = name == "image" and isinstance(value, str) and not _MEDIA_FILE.search(value)  # "python:3.12"
+        if not is_container:
+            names.append(key)
+    return names
+
+
+def _image_columns(row: Row) -> list[str]:
+    return [name for name in _media_names(row) if _plain_name(name) in _IMAGE_COLUMNS]
+
+
 def _refuse_other_media(row: Row, messages: list[Message]) -> None:
     reason = 'but only text, and the images of an "image" or "images" column, can be shown to a model'
     for name in _media_names(row):
@@ -338,58 +397,6 @@ def _refuse_other_media(row: Row, messages: list[Message]) -> None:
                 kinds.append(part.get("type") or ", ".join(part))
         if kinds:
             raise ValueError(f'a message has a part "{kinds[0]}", {reason}. Leave such rows out')
-
-
-def tool_settings(row: Row) -> list[str]:
-    """The names of the columns that ask for tools or for an interaction. verl keeps most in extra_info."""
-    names = []
-    for prefix, cells in (("", row), ("extra_info.", _cell(row, "extra_info"))):
-        if not isinstance(cells, dict):
-            continue
-        for key, value in cells.items():
-            name = _plain_name(key)
-            if name not in _TOOL_COLUMNS or not _is_set(value):
-                continue
-            is_plain_agent = name == "agent_name" and value == "single_turn_agent"
-            is_metadata = bool(prefix) and name in ("tools", "functions")  # No trainer shows these to the model.
-            if not is_plain_agent and not is_metadata:
-                names.append(prefix + key)
-    return names
-
-
-def check_prompt(task: Row, used: Collection[str] = ()) -> None:
-    """Raise ValueError for a row that an env with no tools, which shows only `prompt_of`, would play wrongly."""
-    messages = prompt_of(task, used=used)
-    others = _without(task, used)
-    settings = tool_settings(others)
-    if settings:
-        raise ValueError(
-            f"it asks for tools or an interaction ({', '.join(settings)}), and this env has none. "
-            f"Pass an --env that has them, or remove the columns to play without. {_WAY_OUT}"
-        )
-
-    column, prompt = _prompt_cell(task)
-    if isinstance(prompt, str) and _TOTAL_ROW.fullmatch(prompt.strip()):
-        raise ValueError(f"the prompt is only {prompt!r}, as in a spreadsheet's row of totals. Delete the row")
-    if column in ("question", "problem"):
-        _refuse_unshown_parts(others, column, shown="\n".join(map(text_of, messages)))
-
-
-def _refuse_unshown_parts(row: Row, column: str, shown: str) -> None:
-    """SQuAD keeps a passage beside its question, and MMLU the choices. How to lay them out is the user's choice."""
-    for name in _QUESTION_PARTS:
-        value = _cell(row, name)
-        parts = value if isinstance(value, list) else [value]
-        if _is_set(value) and not all(str(part).strip() in shown for part in parts):
-            raise ValueError(
-                f'the "{name}" column would not be shown with the "{column}". '
-                f'Write all that the model should see in a "prompt" column. {_WAY_OUT}'
-            )
-
-
-# ---- Where a row's images go among its messages ----
-
-_MARK = "<image>"
 
 
 def with_images_at_marks(messages: list[Message], images: list[Any]) -> list[Message]:
@@ -429,6 +436,17 @@ def _with_empty_parts(content: Any) -> list[Any]:
         else:
             parts.append(part)
     return parts
+
+
+def with_images_as_text(messages: list[Message]) -> list[Message]:
+    """For a reader of text alone, such as a judge. It is told where an image was."""
+    as_text = []
+    for message in messages:
+        if isinstance(message.get("content"), list) and image_sources([message]):
+            words = ["[image]" if is_image_part(part) else part.get("text", "") for part in message["content"]]
+            message = {**message, "content": "".join(words)}
+        as_text.append({key: value for key, value in message.items() if key != "images"})
+    return as_text
 
 
 # ---- Messages as ShareGPT and older chat APIs write them, in the form that chat templates expect ----
@@ -540,14 +558,3 @@ def text_of(message: Message) -> str:
     if isinstance(content, list):
         return "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
     return "" if content is None else str(content)
-
-
-def with_images_as_text(messages: list[Message]) -> list[Message]:
-    """For a reader of text alone, such as a judge. It is told where an image was."""
-    as_text = []
-    for message in messages:
-        if isinstance(message.get("content"), list) and image_sources([message]):
-            words = ["[image]" if is_image_part(part) else part.get("text", "") for part in message["content"]]
-            message = {**message, "content": "".join(words)}
-        as_text.append({key: value for key, value in message.items() if key != "images"})
-    return as_text

@@ -23,6 +23,7 @@ from verbatim.data.rows import (
     check_prompt,
     conversation_of,
     find,
+    is_marked_prefill,
     prompt_identity,
     prompt_of,
     tool_settings,
@@ -205,7 +206,7 @@ def _awaits_reply(row: Row, conversation: list[Message]) -> bool:
     """Whether the conversation is only the prompt, and the reply is in a column of its own."""
     last = conversation[-1]
     if last["role"] == "assistant":
-        return _is_marked_prefill(last)
+        return is_marked_prefill(last)
     return not _assistant_places(conversation) or find(row, _WHOLE_REPLY_COLUMNS) is not None
 
 
@@ -222,15 +223,11 @@ def _assistant_places(messages: list[Message]) -> list[int]:
     return [place for place in range(1, len(messages)) if messages[place]["role"] == "assistant"]
 
 
-def _is_marked_prefill(message: Message) -> bool:
-    return bool(message.get("prefix") or message.get("partial"))  # DeepSeek's API says prefix, and Moonshot's partial.
-
-
 def _is_prefill(messages: list[Message], place: int, prompt_length: int) -> bool:
     message_and_next = messages[place : place + 2]
     if any(message["role"] != "assistant" for message in message_and_next):
         return False
-    return place == prompt_length - 1 or _is_marked_prefill(messages[place])
+    return place == prompt_length - 1 or is_marked_prefill(messages[place])
 
 
 def _add_reasoning_column(row: Row, reply: Message) -> None:
@@ -260,6 +257,7 @@ _TRUE_HIDES = ("mask", "masked")  # torchtune says masked.
 _MARKS = (*_TRUE_TRAINS, *_TRUE_HIDES)
 # These choose tokens or characters within a message.
 _FINER_MARKS = ("train_detail", "train_details", "training_detail", "completion_mask", "assistant_masks")
+_MARKS_A_PART = "marks a part of a message, but a message is trained whole or not at all"
 _WORDS = {"true": True, "false": False, "1": 1, "0": 0, "1.0": 1, "0.0": 0}  # A CSV file holds only text.
 
 
@@ -285,7 +283,7 @@ def _marks(cells: dict[str, Any]) -> list[tuple[str, Any]]:
         if value is None or value in ("", []):
             continue
         if name in _FINER_MARKS:
-            raise ValueError(f'"{key}" marks a part of a message, but a message is trained whole or not at all')
+            raise ValueError(f'"{key}" {_MARKS_A_PART}')
         if name in _MARKS:
             marks.append((name, value))
     return marks
@@ -303,9 +301,7 @@ def _choice(message: Message, marks: list[tuple[str, Any]]) -> bool | None:
     content = message.get("content")
     for part in content if isinstance(content, list) else []:
         if isinstance(part, dict) and not all(_is_trained(*mark) for mark in _marks(part)):
-            raise ValueError(
-                f'"{_marks(part)[0][0]}" marks a part of a message, but a message is trained whole or not at all'
-            )
+            raise ValueError(f'"{_marks(part)[0][0]}" {_MARKS_A_PART}')
     if not marks:
         return None
 

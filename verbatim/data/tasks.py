@@ -120,17 +120,7 @@ class Mixture:
         return task
 
 
-def batch_positions(count: int, seed: int, step: int, size: int, refill: int = 0) -> list[int]:
-    """The step's part of a shuffle that is renewed each epoch."""
-    return [position for _, position in mixed_positions([count], None, seed, step, size, refill)]
-
-
-def sample_positions(count: int, size: int) -> list[int]:
-    """The same `size` positions in every run, or all of them for -1."""
-    order = shuffled(count, seed=0, epoch=0, refill=0)
-    if size >= 0:
-        order = order[:size]
-    return sorted(order.tolist())
+# ---- The env that plays a row ----
 
 
 def env_of(row: Row, default: str | None = None) -> str:
@@ -177,6 +167,9 @@ def accepted(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, 
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return dict(kwargs)
     return {key: value for key, value in kwargs.items() if key in parameters}
+
+
+# ---- A row's hash, and its record in an episode ----
 
 
 def content_hash(value: Any) -> int:
@@ -249,6 +242,19 @@ def mixed_positions(
     return positions
 
 
+def batch_positions(count: int, seed: int, step: int, size: int, refill: int = 0) -> list[int]:
+    """The step's part of a shuffle that is renewed each epoch."""
+    return [position for _, position in mixed_positions([count], None, seed, step, size, refill)]
+
+
+def sample_positions(count: int, size: int) -> list[int]:
+    """The same `size` positions in every run, or all of them for -1."""
+    order = shuffled(count, seed=0, epoch=0, refill=0)
+    if size >= 0:
+        order = order[:size]
+    return sorted(order.tolist())
+
+
 @lru_cache(maxsize=64)
 def shuffled(count: int, seed: int, epoch: int, refill: int, source: int = 0) -> np.ndarray:
     key = (seed, epoch, refill, source) if source else (seed, epoch, refill)  # A lone source keeps its released order.
@@ -272,28 +278,6 @@ def _drawn_before(total: int, shares: list[Fraction]) -> list[int]:
     while sum(drawn) < total:
         drawn[_next_source(drawn, shares)] += 1
     return drawn
-
-
-def set_names(sources: Sequence[str]) -> list[str]:
-    """A short name for each source, for its metrics: "test" for data/test.jsonl, or "a-test" if that is needed."""
-    parts = [_without_suffix(PurePath(source)).parts for source in sources]
-    for length in range(1, max(map(len, parts)) + 1):
-        names = ["-".join(own[-length:]).lstrip("/-") for own in parts]
-        if len(set(names)) == len(names):
-            return names
-    return [f"{own[-1]}-{number}" for number, own in enumerate(parts, 1)]
-
-
-def _without_suffix(source: PurePath) -> PurePath:
-    is_file = source.suffix.lower() in (*SUFFIXES, ".parquet")  # A name on the Hub may have a point in it too.
-    return source.with_suffix("") if is_file else source
-
-
-def as_list(sources: str | Sequence[str] | None) -> list[str]:
-    """--data and --eval-data hold a string for one source, and a list for several."""
-    if isinstance(sources, str | PurePath):
-        return [sources]
-    return list(sources or ())
 
 
 # ---- The held-out split, and what a run remembers of its data so that it keeps that split ----
@@ -347,14 +331,12 @@ class DataRecord:
 
     def held_out(self, sources: Sequence[str], prompt_hashes: Sequence[np.ndarray]) -> list[np.ndarray]:
         """For each source, whether each row is held out. A prompt that one source holds out is trained in none."""
+        is_first_split = self._held_out is None
         if self._held_out is None:
-            chosen = []
-            for source, hashes in zip(sources, prompt_hashes, strict=True):
-                _, eval_indices = hold_out(hashes, source)
-                chosen.append(hashes[eval_indices])
-            self._held_out = np.unique(np.concatenate(chosen))
+            self._held_out = np.array([], np.uint64)
         for source, hashes in zip(sources, prompt_hashes, strict=True):
-            if source in self._added and not np.isin(hashes, self._held_out).any():
+            joins_later = source in self._added and not np.isin(hashes, self._held_out).any()
+            if is_first_split or joins_later:
                 _, eval_indices = hold_out(hashes, source)
                 self._held_out = np.union1d(self._held_out, hashes[eval_indices])
         return [np.isin(hashes, self._held_out) for hashes in prompt_hashes]
@@ -418,6 +400,28 @@ def load_tasks(
         for name in reader.env_names:
             load_env(name).check_reward_weights(options.reward_weights)
     return {split: _combined(sets[split], sources[split], split, options.weights) for split in sets}
+
+
+def set_names(sources: Sequence[str]) -> list[str]:
+    """A short name for each source, for its metrics: "test" for data/test.jsonl, or "a-test" if that is needed."""
+    parts = [_without_suffix(PurePath(source)).parts for source in sources]
+    for length in range(1, max(map(len, parts)) + 1):
+        names = ["-".join(own[-length:]).lstrip("/-") for own in parts]
+        if len(set(names)) == len(names):
+            return names
+    return [f"{own[-1]}-{number}" for number, own in enumerate(parts, 1)]
+
+
+def _without_suffix(source: PurePath) -> PurePath:
+    is_file = source.suffix.lower() in (*SUFFIXES, ".parquet")  # A name on the Hub may have a point in it too.
+    return source.with_suffix("") if is_file else source
+
+
+def as_list(sources: str | Sequence[str] | None) -> list[str]:
+    """--data and --eval-data hold a string for one source, and a list for several."""
+    if isinstance(sources, str | PurePath):
+        return [sources]
+    return list(sources or ())
 
 
 def _combined(sets: list[TaskSet], sources: list[str], split: str, weights: Sequence[float] | None) -> Any:

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoProcessor
+from transformers import PROCESSOR_MAPPING, AutoProcessor
 
 from envs import Message
 from envs.base import image_sources
@@ -18,7 +18,6 @@ from verbatim.templates.text_codec import TextCodec
 from verbatim.user_error import UserError, first_line
 
 _CACHED_EXPANSIONS = 256
-_TEXT_KEYS = ("input_ids", "attention_mask")
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class ImageProcessor:
 
 def is_about_tokens(key: str) -> bool:
     """Whether this output of a processor has an entry for each token. The others describe the image."""
-    return key in _TEXT_KEYS or is_token_types(key)
+    return key in ("input_ids", "attention_mask") or is_token_types(key)
 
 
 def is_token_types(key: str) -> bool:
@@ -86,8 +85,6 @@ def is_token_types(key: str) -> bool:
 
 def _without_video(folder: Path, config: Any) -> Any:
     """Qwen-VL's processor also loads one for videos, which needs torchvision and is never used here."""
-    from transformers import PROCESSOR_MAPPING
-
     usual_class = PROCESSOR_MAPPING.get(type(config), None)
     if usual_class is None or "video_processor" not in usual_class.get_attributes():
         return AutoProcessor.from_pretrained(folder, trust_remote_code=False)

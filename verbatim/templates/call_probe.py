@@ -1,17 +1,14 @@
-"""Learning how a template writes tool calls, and what it puts after them.
-
-The templates that comments name, such as gptoss, are files in the chat_templates folder of the trl package.
-"""
+"""Learning how a template writes tool calls, and what it puts after them."""
 
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from envs import Message
-from verbatim.templates.derived_parser import SAMPLE_TOOLS, Parser, choose_parser
+from verbatim.templates.derived_parser import NEXT_ID, SAMPLE_TOOLS, Parser, choose_parser
 from verbatim.templates.probe_messages import (
     ASK,
     ASSISTANT,
@@ -88,7 +85,7 @@ class CallForm:
         arguments = given["function"]["arguments"]
         id = given["id"]
         if self.arguments_as_text:
-            arguments = json.dumps(arguments, ensure_ascii=False)
+            arguments = _json(arguments)
         if self.names_in_ids and not str(id).startswith(f"functions.{name}:"):
             id = f"functions.{name}:{number}"
         elif self.short_ids and not _SHORT_ID.fullmatch(str(id)):
@@ -110,11 +107,9 @@ def find_call_form(finished: Callable[[list[Message]], str]) -> CallForm:
 
     sample = written(CALLER, form)
     with_long_id = written(caller(call(NAME, {"x": VALUE}, id="call_of_any_length")), form)
-    return CallForm(
-        arguments_as_text=form.arguments_as_text,
-        names_in_ids=CALL_ID in sample and NAME not in sample,
-        short_ids=VALUE in sample and not with_long_id,
-    )
+    names_in_ids = CALL_ID in sample and NAME not in sample
+    short_ids = VALUE in sample and not with_long_id
+    return replace(form, names_in_ids=names_in_ids, short_ids=short_ids)
 
 
 @dataclass(frozen=True)
@@ -157,6 +152,7 @@ def _json_objects(opening: str, separator: str, closing: str) -> Spelling:
 
 
 PLAIN_SPELLING = _json_objects("<tool_call>", "</tool_call>\n<tool_call>", "</tool_call>")
+_GRANITE = _json_objects("<|tool_call|>[", ", ", "]")
 _LFM2 = Spelling("<|tool_call_start|>[", "", "(", ")", ", ", "]<|tool_call_end|>", keywords=True)
 _KIMI_K2 = Spelling(
     opening="<|tool_calls_section_begin|>",
@@ -173,9 +169,9 @@ _SPELLINGS = {
     "<|tool_list_start|>": _LFM2,
     "List of tools: [": _LFM2,
     "tool_declare<|im_middle|>": _KIMI_K2,
-    "<|start_of_role|>available_tools": _json_objects("<|tool_call|>[", ", ", "]"),  # Granite 3.2 and 3.3
-    "<|start_of_role|>tools": _json_objects("<|tool_call|>[", ", ", "]"),  # Granite 3.1
-    "<|tool_call|>": _json_objects("<|tool_call|>[", ", ", "]"),
+    "<|start_of_role|>available_tools": _GRANITE,  # Granite 3.2 and 3.3
+    "<|start_of_role|>tools": _GRANITE,  # Granite 3.1
+    "<|tool_call|>": _GRANITE,
     "<tool_calls>": _json_objects("<tool_calls>\n", "\n", "\n</tool_calls>"),  # MiniMax M1
     "<TOOLCALL>": _json_objects("<TOOLCALL>[", ", ", "]</TOOLCALL>"),  # Llama Nemotron
     "<tool_call>": _json_objects("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"),
@@ -242,7 +238,7 @@ class CallProbe:
         self.splits_last_message = bool(tags(closing)) and VALUE in after(with_content, SAY) and closing in before_call
 
         # Command R7B numbers the results over the whole conversation.
-        earlier = [caller({**CALL, "id": "c00000001"}), {**_RESULT, "tool_call_id": "c00000001"}]
+        earlier = [caller({**CALL, "id": NEXT_ID}), {**_RESULT, "tool_call_id": NEXT_ID}]
         answered_later = self._prompt([USER, *earlier, CALLER, _RESULT])
         self.counts_calls = self.shows_results and after(answered_later, VALUE) != after(answered, VALUE)
 

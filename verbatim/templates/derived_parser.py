@@ -8,10 +8,10 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from envs import ToolCall
-from verbatim.templates import probe_messages
 from verbatim.templates.probe_messages import (
     CALL_ID,
     NAME,
@@ -152,9 +152,9 @@ class DerivedParser:
 
 def derive(write: Write, ordinary: str, is_parallel: bool) -> Iterator[DerivedParser]:
     """The parsers that fit a template's samples. `ordinary` is a render with replies that hold no call."""
-    first = probe_messages.call(NAME, _ARGUMENTS)
+    first = call(NAME, _ARGUMENTS)
     one = write([first])
-    two = write([first, probe_messages.call(NEXT_NAME, _ARGUMENTS, NEXT_ID)]) if is_parallel else ""
+    two = write([first, call(NEXT_NAME, _ARGUMENTS, NEXT_ID)]) if is_parallel else ""
     if not all(word in one for word in (NAME, _FIRST_KEY, _SECOND_KEY, VALUE, _LAST_VALUE)):
         return
     for read_arguments in _argument_readers(write, one):
@@ -174,7 +174,7 @@ def _argument_readers(write: Write, sample: str) -> Iterator[_ReadArguments]:
     yield lambda text, place, parameters: read_json(text, place)
 
     after_key = before(after(sample, _FIRST_KEY), VALUE)
-    keeps_backslash = f"{VALUE}\\z" in write([probe_messages.call(NAME, {_FIRST_KEY: f"{VALUE}\\z"})])
+    keeps_backslash = f"{VALUE}\\z" in write([call(NAME, {_FIRST_KEY: f"{VALUE}\\z"})])
     quote = re.sub(r"""^['"]?\s*[:=]\s*""", "", after_key)
     literals = Literals(raw_quote=quote if keeps_backslash else "")
     yield lambda text, place, parameters: literals.read_arguments(text, place)
@@ -185,7 +185,7 @@ def _argument_readers(write: Write, sample: str) -> Iterator[_ReadArguments]:
         return
     others = []
     for value, spelled in ((71, "71"), (7.5, "7.5"), (True, "[Tt]rue"), (None, "null|None"), ([], r"\[]"), ({}, "{}")):
-        written = after(write([probe_messages.call(NAME, {_FIRST_KEY: value})]), _FIRST_KEY)
+        written = after(write([call(NAME, {_FIRST_KEY: value})]), _FIRST_KEY)
         ends_value = loose_pattern(after_value)
         if match := re.match(rf"(.*?)(?:{spelled})\s*{ends_value}", written, re.DOTALL):
             others.append(match[1])
@@ -244,7 +244,8 @@ def choose_parser(write: Write, ordinary: str, is_parallel: bool) -> tuple[str, 
     messages = [SAMPLE_CALLS[:1], SAMPLE_CALLS] if is_parallel else [SAMPLE_CALLS[:1]]
     texts = [write(calls) for calls in messages]
     expected = [[one["function"] for one in calls] for calls in messages]
-    for name, parser in _candidates(write, ordinary, is_parallel):
+    derived = ((DERIVED, parser) for parser in derive(write, ordinary, is_parallel))
+    for name, parser in chain(TOOL_FORMATS.items(), derived):
         read = []
         for text in texts:
             _, calls = parser(text, SAMPLE_TOOLS)
@@ -253,9 +254,3 @@ def choose_parser(write: Write, ordinary: str, is_parallel: bool) -> tuple[str, 
         if json.dumps(read, sort_keys=True) == json.dumps(expected, sort_keys=True):
             return name, parser
     return None
-
-
-def _candidates(write: Write, ordinary: str, is_parallel: bool) -> Iterator[tuple[str, Parser]]:
-    yield from TOOL_FORMATS.items()
-    for parser in derive(write, ordinary, is_parallel):
-        yield DERIVED, parser

@@ -10,7 +10,7 @@ from envs import Message
 from envs.base import image_part, is_image_part
 from verbatim.templates.call_probe import PLAIN_SPELLING, Spelling
 from verbatim.templates.probe import Probe
-from verbatim.templates.probe_messages import ASSISTANT, REASONING_FIELDS, USER
+from verbatim.templates.probe_messages import ASSISTANT, CALL_ID, REASONING_FIELDS, USER, call
 from verbatim.templates.text_codec import CUT
 from verbatim.user_error import UserError
 
@@ -33,7 +33,7 @@ def as_text_message(message: Any) -> Message:
     if thoughts := _thinking_parts(message):
         copy["reasoning_content"] = "".join(str(part.get("thinking", "")) for part in thoughts)
     if message.get("tool_calls"):
-        copy["tool_calls"] = [_as_call(call) for call in message["tool_calls"]]
+        copy["tool_calls"] = [_as_call(given) for given in message["tool_calls"]]
     return copy
 
 
@@ -73,26 +73,6 @@ def _content_of(message: Message) -> str | list[dict[str, Any]]:
     return [part if part["type"] == "image" else {"type": "text", "text": part["text"]} for part in parts]
 
 
-def _with_marks(message: Message) -> Message:
-    """Its content as one string, so that it can be folded as any other."""
-    if isinstance(message["content"], str):
-        return message
-    return {**message, "content": "".join(part.get("text", _IMAGE_MARK) for part in message["content"])}
-
-
-def _with_image_parts(message: Message) -> Message:
-    """This undoes `_with_marks`. A template needs to know only where an image is."""
-    if _IMAGE_MARK not in message["content"]:
-        return message
-    parts: list[dict[str, Any]] = []
-    for index, text in enumerate(message["content"].split(_IMAGE_MARK)):
-        if index:
-            parts.append({"type": "image"})
-        if text:
-            parts.append({"type": "text", "text": text})
-    return {**message, "content": parts}
-
-
 def _is_data(content: Any) -> bool:
     """Whether a tool's result is a JSON value, and neither text nor a list of parts."""
     if not isinstance(content, list):
@@ -109,27 +89,27 @@ def _thinking_parts(message: Message) -> list[dict[str, Any]]:
     return [part for part in content if isinstance(part, dict) and part.get("type") == "thinking"]
 
 
-def _as_call(call: Any) -> dict[str, Any]:
+def _as_call(given: Any) -> dict[str, Any]:
     try:
-        function = call.get("function", call)
+        function = given.get("function", given)
         arguments = function.get("arguments")
         if isinstance(arguments, str):  # OpenAI's API gives them as JSON text, which may be empty.
             arguments = json.loads(arguments.strip() or "{}")
         if arguments is None:
             arguments = {}
-        written = {"name": function["name"], "arguments": dict(arguments)}
+        return call(function["name"], dict(arguments), given.get("id", CALL_ID))
     except (AttributeError, KeyError, TypeError, ValueError):
-        raise UserError(f'a tool call needs a "name" and an object of "arguments": {str(call)[:120]}') from None
-    return {"id": call.get("id", "c00000000"), "type": "function", "function": written}
+        raise UserError(f'a tool call needs a "name" and an object of "arguments": {str(given)[:120]}') from None
+
+
+# ---- Folding what a template does not show into what it does ----
 
 
 def result_as_user(message: Message) -> Message:
     if isinstance(message["content"], list):
         opening = {"type": "text", "text": "<tool_response>\n"}
-        return {
-            "role": "user",
-            "content": [opening, *message["content"], {"type": "text", "text": "\n</tool_response>"}],
-        }
+        closing = {"type": "text", "text": "\n</tool_response>"}
+        return {"role": "user", "content": [opening, *message["content"], closing]}
     return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
 
 
@@ -195,6 +175,26 @@ def fold(
             folded.append(message)
         previous_became_user = became_user
     return probe.call_form.applied([_with_image_parts(message) for message in folded])
+
+
+def _with_marks(message: Message) -> Message:
+    """Its content as one string, so that it can be folded as any other."""
+    if isinstance(message["content"], str):
+        return message
+    return {**message, "content": "".join(part.get("text", _IMAGE_MARK) for part in message["content"])}
+
+
+def _with_image_parts(message: Message) -> Message:
+    """This undoes `_with_marks`. A template needs to know only where an image is."""
+    if _IMAGE_MARK not in message["content"]:
+        return message
+    parts: list[dict[str, Any]] = []
+    for index, text in enumerate(message["content"].split(_IMAGE_MARK)):
+        if index:
+            parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
+    return {**message, "content": parts}
 
 
 def _with_schemas(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
@@ -326,7 +326,7 @@ def _forms(exchange: list[Message], probe: Probe) -> Iterator[list[Message]]:
         yield [joined, *answers]
 
     as_user = [result_as_user(answer) if answer["role"] == "tool" else answer for answer in answers]
-    written_calls = "".join(probe.calls.write([call]) or str(call["function"]) for call in calls)
+    written_calls = "".join(probe.calls.write([one]) or str(one["function"]) for one in calls)
     text = written_text(reply, probe) + written_calls
     without_markup = re.sub(r"[<\[]", lambda match: match[0] + CUT, text)
     for content in (text, without_markup, f"{without_markup} ", f"{without_markup}..."):

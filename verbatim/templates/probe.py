@@ -1,7 +1,4 @@
-"""Learning a template's habits by rendering small conversations. This is what replaces per-model code.
-
-The templates that comments name, such as gptoss, are files in the chat_templates folder of the trl package.
-"""
+"""Learning a template's habits by rendering small conversations. This is what replaces per-model code."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,7 +32,8 @@ class Probe:
         self.render = render
         self._roles: dict[str, bool] = {}
         self.call_form = CallForm()
-        self.needs_bare_tools = self._find_needs_bare_tools()
+        # Apertus looks for a tool's name at the top of its schema, and not under "function".
+        self.needs_bare_tools = not self._shows_tool(TOOLS) and self._shows_tool(_bare(TOOLS))
         self.fewest_tools = self._find_fewest_tools()
 
         # The prompts of a first and of a second turn.
@@ -78,9 +76,15 @@ class Probe:
         self.trims_content = spaced["content"] not in self._finished([USER, spaced])
 
         self.call_form = find_call_form(lambda messages: self._finished(messages, TOOLS))
+
         plain = PlainRenders(after(self.first, ASK), after(before_content, ASK), self.between["user"], source)
-        self.reasoning = find_reasoning(self._finished_reply, plain)
-        self._name_reasoning_markers()
+        self.reasoning = reasoning = find_reasoning(self._finished_reply, plain)
+        self.reasoning_field = reasoning.field
+        # The frame stands between a reply's start, its reasoning and its content. Markers have no white space.
+        self.reasoning_frame = (reasoning.opener, reasoning.closer + reasoning.content_opener)
+        # A channel's closer alone is how every prompt ends, so it does not show that reasoning is over.
+        closer = self.reasoning_frame[1] if reasoning.is_channel else reasoning.closer
+        self.reasoning_markers = (reasoning.opener.strip(), closer.strip())
         # qwen3_8 writes a block of its own, even before content that starts with one.
         inline = {"role": "assistant", "content": f"<think>{THINK}</think>{SAY}"}
         self.doubles_inline_reasoning = after(self._finished([USER, inline]), ASK).count("</think>") > 1
@@ -138,16 +142,11 @@ class Probe:
         name, _ = self.calls.parser
         return name
 
-    def _find_needs_bare_tools(self) -> bool:
-        """Apertus looks for a tool's name at the top of its schema, and not under "function"."""
-
-        def shows(tools: Tools) -> bool:
-            try:
-                return NAME in self.render([USER], tools)
-            except UserError:
-                return False
-
-        return not shows(TOOLS) and shows(_bare(TOOLS))
+    def _shows_tool(self, tools: Tools) -> bool:
+        try:
+            return NAME in self.render([USER], tools)
+        except UserError:
+            return False
 
     def _find_fewest_tools(self) -> Tools | None:
         """What stands for no tools. A template that is meant for tools may need a list, or even one with a tool."""
@@ -159,15 +158,6 @@ class Probe:
                 continue
             return tools
         return None  # The next render raises the template's error.
-
-    def _name_reasoning_markers(self) -> None:
-        """The frame stands between a reply's start, its reasoning and its content. Markers have no white space."""
-        reasoning = self.reasoning
-        self.reasoning_field = reasoning.field
-        self.reasoning_frame = (reasoning.opener, reasoning.closer + reasoning.content_opener)
-        # A channel's closer alone is how every prompt ends, so it does not show that reasoning is over.
-        closer = self.reasoning_frame[1] if reasoning.is_channel else reasoning.closer
-        self.reasoning_markers = (reasoning.opener.strip(), closer.strip())
 
     def _finished(self, messages: list[Message], tools: Tools | None = None) -> str:
         """The render with no generation prompt, or nothing if the template refuses."""

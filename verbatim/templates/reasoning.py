@@ -1,7 +1,4 @@
-"""How a template marks reasoning, and splitting a reply by that.
-
-The templates that comments name, such as gptoss, are files in the chat_templates folder of the trl package.
-"""
+"""How a template marks reasoning, and splitting a reply by that."""
 
 import re
 from collections.abc import Callable

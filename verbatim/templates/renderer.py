@@ -1,7 +1,4 @@
-"""Messages to text under a Jinja chat template, and the template's special tokens. `ChatTemplate` extends this.
-
-The templates that comments name, such as gptoss, are files in the chat_templates folder of the trl package.
-"""
+"""Messages to text under a Jinja chat template, and the template's special tokens. `ChatTemplate` extends this."""
 
 import os
 import re
@@ -52,13 +49,13 @@ _NO_MARKUP = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
 def read_template(name: str | None, tokenizer: Any) -> str:
+    named = _named_templates(tokenizer)
     if name is None:
         if not tokenizer.chat_template:
             raise UserError(f"the model has no chat template. {_CHOICES} For plain text, pass --raw-prompts.")
-        named = _named_templates(tokenizer)
         return named["tool_use"] if set(named) == {"tool_use"} else tokenizer.get_chat_template()
-    if name in _named_templates(tokenizer):
-        return _named_templates(tokenizer)[name]
+    if name in named:
+        return named[name]
     if name in BUILT_IN:
         setting, file = BUILT_IN[name]
         return setting + (_BUILT_IN_FOLDER / file).read_text()
@@ -73,12 +70,6 @@ def read_template(name: str | None, tokenizer: Any) -> str:
 def _named_templates(tokenizer: Any) -> dict[str, str]:
     templates = getattr(tokenizer, "chat_template", None)  # A shipped template or a file needs no tokenizer.
     return templates if isinstance(templates, dict) else {}
-
-
-def _with_parts(message: Message) -> Message:
-    if not isinstance(message.get("content"), str):
-        return message
-    return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
 class Renderer:
@@ -333,6 +324,14 @@ class Renderer:
             of_model -= set(self._control_ids(self.probe.reasoning.closer))
         return sorted(of_model | of_template)
 
+
+def _with_parts(message: Message) -> Message:
+    if not isinstance(message.get("content"), str):
+        return message
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
+# ---- Telling whether a text has been rendered already ----
 
 # A marker need not be a token of its own: Llama 2 spells [/INST] with ordinary ones.
 _MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]{2,}\]")

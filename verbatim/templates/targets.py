@@ -1,7 +1,4 @@
-"""Finished messages to the turns in which a model would have sampled them. This is what SFT trains on.
-
-The templates that comments name, such as gptoss, are files in the chat_templates folder of the trl package.
-"""
+"""Finished messages to the turns in which a model would have sampled them. This is what SFT trains on."""
 
 from envs import Message
 from envs.base import image_sources

@@ -31,7 +31,7 @@ def make_guard(tokens: Iterable[str]) -> Callable[[Any], Any]:
 
     def guard(value: Any) -> Any:
         if isinstance(value, str):
-            return pattern.sub(_with_cut, encodable(value))
+            return pattern.sub(lambda match: match[0] + CUT, encodable(value))
         if isinstance(value, dict):
             return {guard(key): guard(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -39,10 +39,6 @@ def make_guard(tokens: Iterable[str]) -> Callable[[Any], Any]:
         return value
 
     return guard
-
-
-def _with_cut(match: re.Match[str]) -> str:
-    return match[0] + CUT
 
 
 def _first_character_pattern(tokens: Iterable[str]) -> re.Pattern[str]:
@@ -63,7 +59,7 @@ class TextCodec:
         self.tokenizer = tokenizer
         self._pieces = PieceEncoder(tokenizer, markup)
         # SentencePiece puts a space before a text, which is wrong in the middle of one.
-        self.adds_space = self.decode(self._plain("a") * 2) != "aa"
+        self.adds_space = self.decode(self._pieces.encode("a") * 2) != "aa"
         self._adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
 
     def encode(self, text: str, continues: bool = False) -> list[int]:
@@ -74,7 +70,7 @@ class TextCodec:
             if self.adds_space and is_mid_text:
                 ids += self._continuation(piece)
             else:
-                ids += self._plain(piece)
+                ids += self._pieces.encode(piece)
         return ids
 
     def encode_document(self, text: str) -> list[int]:
@@ -89,16 +85,13 @@ class TextCodec:
         """Ids beyond the vocabulary, which a padded embedding lets a model sample, decode to nothing."""
         return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def _plain(self, text: str) -> list[int]:
-        return self._pieces.encode(text)
-
     def _continuation(self, text: str) -> list[int]:
         """Encodes the text after a newline, which takes the added space, and then drops the newline's ids."""
-        newline_ids = self._plain("\n")
-        ids = self._plain(f"\n{text}")
+        newline_ids = self._pieces.encode("\n")
+        ids = self._pieces.encode(f"\n{text}")
         if ids[: len(newline_ids)] == newline_ids:
             return ids[len(newline_ids) :]
-        return self._plain(text)  # The newline merged with the start of the text.
+        return self._pieces.encode(text)  # The newline merged with the start of the text.
 
 
 # ---- Encoding a long render without encoding its earlier turns again. The ids are those of encoding it whole ----
