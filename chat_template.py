@@ -91,7 +91,7 @@ class ChatTemplate(Renderer):
         return _with_images(prompt, turn, added)
 
     def continued(self, turn: Turn, observed: list[Message]) -> list[int]:
-        """For --single-message: the observation's text goes on in the assistant's own message."""
+        """The next prompt under --single-message, where the observation's text goes on in the assistant's message."""
         if image_sources(observed):
             raise UserError("an observation has an image, which --single-message and --raw-prompts cannot show.")
         text = "\n".join(as_text_message(message)["content"] for message in observed)
@@ -170,7 +170,7 @@ class ChatTemplate(Renderer):
         return None
 
     def _lost_space(self, turn: Turn, text: str) -> str:
-        """SentencePiece drops the space that starts a text when it decodes. After a prefill, it parts two words."""
+        """The space that SentencePiece dropped before `text`, if any. After a prefill, it parts two words."""
         if not self.codec.adds_space:
             return ""
         last = turn.prompt_ids[-1:]
@@ -205,7 +205,7 @@ class ChatTemplate(Renderer):
         return tail[tail.rindex(opener) :]
 
     def _unframed(self, text: str) -> str:
-        """Without the markup that the template writes around content itself, which would otherwise be doubled."""
+        """The text without the markup that the template writes around content, which would otherwise be doubled."""
         # gptoss writes <|channel|>final<|message|> before the content. glm5_2 writes </think> there, which must
         # stay until the reasoning has been split off.
         _, closer = self.probe.reasoning_markers
@@ -273,7 +273,7 @@ def _with_images(prompt: list[int], turn: Turn, added: list[int]) -> list[int]:
 
 
 def _cut_after_stop_string(text: str, stop_strings: Sequence[str]) -> str:
-    """A stop string may end inside a token. The ids stay whole, and only the text is cut."""
+    """The text up to the end of its first stop string. That may end inside a token, so the ids stay whole."""
     ends = [text.index(stop) + len(stop) for stop in stop_strings if stop in text]
     return text[: min(ends, default=len(text))]
 

@@ -141,7 +141,7 @@ class CompactTurn(_WithAttributes):
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        """`vars(turn)` has every field, and nothing else."""
+        """The turn's attributes, for `vars(turn)`: every field, and no compact form."""
         own: dict[str, Any] = _attributes(self)
         if self._ids is not None:
             fields = {name: getattr(self, name) for name in _LISTS} | _other_attributes(self)
@@ -154,7 +154,7 @@ class CompactTurn(_WithAttributes):
 
 
 class _MadeOnDemand:
-    """Python comes here only when the turn has no attribute of this name."""
+    """One of a turn's lists, made from its compact form. Python comes here only if the turn lacks the attribute."""
 
     def __init__(self, name: str) -> None:
         self._name = name

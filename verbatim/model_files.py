@@ -33,7 +33,7 @@ DEFAULT_CONTEXT_TOKENS = 4096
 
 
 def quiet_libraries() -> None:
-    """Call before importing them. Each variable can be set by hand, to see that library's log."""
+    """Silence the libraries' logs. Call it before importing them. Set a variable by hand to see that library's log."""
     quiet = {
         "TRANSFORMERS_VERBOSITY": "error",
         "HF_HUB_VERBOSITY": "error",
@@ -63,7 +63,7 @@ def fetch(name: str, weights: bool = True, commit: str | None = None) -> Path:
 
 
 def _from_hub(name: str, weights: bool, commit: str | None) -> Path:
-    """Use the cache if it holds all the files, so that a cached model needs no network."""
+    """The folder of a model from the Hub. If the cache holds all its files, no network is needed."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
@@ -219,7 +219,7 @@ def end_token_ids(folder: Path) -> list[int]:
 
 
 def write_weights(folder: Path, weights: Iterable[tuple[str, "torch.Tensor"]]) -> None:
-    """Safetensors files in the layout of `from_pretrained`, holding one file's worth at a time."""
+    """Write safetensors files in the layout of `from_pretrained`, holding one file's worth at a time."""
     from safetensors.torch import save_file
 
     shard: dict[str, torch.Tensor] = {}
@@ -292,7 +292,7 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def check_config_unquantized(name: str, config: dict[str, Any]) -> None:
-    """`config` is the content of config.json. A multimodal model may have the setting in its `text_config`."""
+    """Refuse a config.json that names a quantization. A multimodal model may do so in its `text_config`."""
     quantization = config.get("quantization_config")
     if quantization:
         method = quantization.get("quant_method", "it has a quantization_config")
@@ -303,7 +303,7 @@ def check_config_unquantized(name: str, config: dict[str, Any]) -> None:
 
 
 def check_weights(name: str, file: Path) -> None:
-    """Reads only the header, which also says how long the file must be."""
+    """Refuse damaged or quantized weights. Only the header is read, which also says how long the file must be."""
     _check_downloaded(file)
     try:
         with safe_open(file, "numpy") as tensors:
@@ -354,7 +354,7 @@ def damaged(file: Path, cause: str) -> UserError:
 
 
 def _how_to_replace(file: Path) -> str:
-    """The Hub's cache keeps a file as models--OWNER--NAME/snapshots/COMMIT/FILE."""
+    """Advice on getting the file again. The Hub's cache keeps it as models--OWNER--NAME/snapshots/COMMIT/FILE."""
     snapshot = file.absolute().parent
     repository = snapshot.parent.parent.name
     if snapshot.parent.name != "snapshots" or not repository.startswith("models--"):
@@ -390,7 +390,7 @@ class ModelSource:
 
     @classmethod
     def fetch(cls, ranks: "Ranks", name: str, commit: str | None, weights: bool = True) -> "ModelSource":
-        """Rank 0 goes first, and the others take its commit: another node's cache may hold another as the newest."""
+        """The model at rank 0's commit, on every rank. Another node's cache may hold another as the newest."""
 
         def at(commit: str | None) -> "ModelSource":
             with in_start_folder():
@@ -405,7 +405,7 @@ class ModelSource:
         return at(on_main.commit)
 
     def revision(self, ranks: "Ranks") -> Revision:
-        """Every rank must call this. One on each node reads the weights, since a node may have its own copy."""
+        """The commit and the weights' hash. Every rank must call this, and one on each node reads that node's copy."""
         if not self.has_weights:
             return Revision(self.commit)
         is_first_on_node = ranks.rank % ranks.per_node == 0
@@ -416,7 +416,7 @@ class ModelSource:
         return Revision(self.commit, hashes.pop())
 
     def _hash_weights(self) -> str:
-        """It depends on the content alone, so a copy of the folder has the same hash."""
+        """A hash of the weights' content alone, so that a copy of the folder has the same one."""
         files = weight_files(self.folder)
         total_bytes = sum(file.stat().st_size for file in files)
         if total_bytes > _LONG_READ_BYTES:
@@ -431,7 +431,10 @@ def _hash_file(file: Path) -> bytes:
 
 
 def check_same_weights(name: str, began_with: Revision, now: Revision, needed_by: str | None) -> None:
-    """`needed_by` names what reads these weights. With None, a checkpoint replaces them, so a change is only noted."""
+    """Refuse weights that have changed since the run began, if `needed_by` names something that reads them.
+
+    With None, a checkpoint replaces them, so a change is only noted.
+    """
     if not began_with.has_other_weights(now):
         return
     change = f"{name} holds other weights than the run began with"
@@ -457,7 +460,7 @@ def can_take_images(config: Any) -> bool:
 
 
 def auto_class(folder: Path) -> Any:
-    """Of some checkpoints, such as Qwen3.5's, the usual class would load only the text part. Others lack that class."""
+    """The class that loads the whole model. The usual one loads only the text part of Qwen3.5, and others lack it."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
     config = load_config(folder)
@@ -476,13 +479,16 @@ def tower_modules(model: Any) -> list[Any]:
 
 
 def tower_names(model: Any) -> tuple[str, ...]:
-    """The prefixes of those modules' weights."""
+    """The prefixes of the names of the weights in `tower_modules`."""
     towers = tower_modules(model)
     return tuple(f"{name}." for name, module in model.named_modules() if module in towers)
 
 
 def name_in_checkpoints(name: str, config: Any) -> str:
-    """Where transformers has a class for the text part alone, runs were first stored under that class's names."""
+    """A weight's name in a run's checkpoints.
+
+    Where transformers has a class for the text part alone, runs were first stored under that class's names.
+    """
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     text_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
@@ -515,7 +521,7 @@ class StoredLayout:
                     yield name, opened.get_tensor(name)
 
     def write_configs(self, folder: Path) -> None:
-        """The whole model's configuration, marked as fp32 like the trained weights, and its processor's."""
+        """Write the whole model's configuration, marked as fp32 like the trained weights, and its processor's."""
         config = load_config(self._folder)
         for part in [config, *(getattr(config, name) for name in config.sub_configs)]:
             if part is not None:
@@ -540,5 +546,5 @@ def _prefix_of(name: str) -> str:
 
 
 def _part_of(name: str) -> str:
-    """The first word after that prefix, such as "layers", "lm_head" or "vision_tower"."""
+    """The first word after a tensor name's prefix, such as "layers", "lm_head" or "vision_tower"."""
     return name.removeprefix(_prefix_of(name)).partition(".")[0]

@@ -52,7 +52,7 @@ def _as_text(item: Any) -> str:
 
 
 def _list_in_text(text: str, has_intervals: bool) -> str | list[str]:
-    """A list that JSON, Python or NumPy wrote into a CSV cell. Any other text is returned as it is."""
+    """The items of a list that JSON, Python or NumPy wrote into a CSV cell, or any other text as it is."""
     if not _LIST_AS_TEXT.fullmatch(text):
         return text
     items = re.findall(_ITEM, text, re.DOTALL)
@@ -62,7 +62,7 @@ def _list_in_text(text: str, has_intervals: bool) -> str | list[str]:
 
 
 def _unquote(item: str) -> str:
-    r"""A JSON parser would read the \f of a hand-written "\frac" as a form feed."""
+    r"""The item without its quotes and escapes. A JSON parser would read the \f of "\frac" as a form feed."""
     if item[0] not in "\"'":
         return item
     return re.sub(r"""\\(?:[\\"'/]|u[0-9a-fA-F]{4}|n(?![a-z]))""", _unescape, item[1:-1])
@@ -264,7 +264,7 @@ _LATEX_NAMES = {"log": "ln", "log10": "log", "asin": "arcsin", "acos": "arccos",
 
 
 def gives_answer(answer: str, text: str) -> bool:
-    """It can run for ever on a reply such as 9^9^9^9, so call it in a process that can be killed."""
+    """Whether the reply `text` gives `answer`. It can hang on 9^9^9^9, so call it in a process that can be killed."""
     answer = boxed_answer(answer) or answer
     given = boxed_answer(text)
     if given is not None and _is_plainly_equal(answer, given):
@@ -293,7 +293,7 @@ def _agree(latex: str, text: str) -> bool:
 
 
 def _is_plainly_equal(answer: str, given: str) -> bool:
-    """The same number, or the same text. Some answers in Minerva and OlympiadBench are LaTeX that does not parse."""
+    """Whether both are one number or one text. Some answers in Minerva and OlympiadBench do not parse as LaTeX."""
     expected = quantity_of(answer)
     found = quantity_of(given)
     if expected and found:
@@ -317,12 +317,12 @@ def _as_latex(answer: str) -> str:
 
 
 def _with_powers_of_ten(latex: str) -> str:
-    """math-verify reads the e of 4.5e33 as Euler's number."""
+    """The text with 4.5e33 written as a power of ten, since math-verify reads that e as Euler's number."""
     return _E_NOTATION.sub(r"\1 \\times 10^{\2\3}", latex)
 
 
 def _python_as_latex(node: ast.expr) -> str:
-    """Minerva has answers such as np.arcsin(10/13). They are rewritten, and never run."""
+    """The LaTeX of an answer in Python, such as Minerva's np.arcsin(10/13). It is never run."""
     if isinstance(node, ast.Constant) and isinstance(node.value, int | float):
         return str(node.value)
     if isinstance(node, ast.Name | ast.Attribute):
@@ -340,7 +340,7 @@ def _python_as_latex(node: ast.expr) -> str:
 
 
 def _small_values_differ(gold: Any, guess: Any) -> bool:
-    """To math-verify, 1e-19 and 2e-19 are both zero."""
+    """Whether the answers differ in values too small for math-verify, to which 1e-19 and 2e-19 are both zero."""
     expected = _magnitudes(gold)
     found = _magnitudes(guess)
     if len(expected) != len(found):

@@ -23,7 +23,7 @@ _IMAGE_KEY = re.compile(r"[Ii]mage(s|_url)?['\"]:|['\"]type['\"]: ['\"]image")
 
 
 class Rows(Sequence[Row]):
-    """`source` is a file, or a Hub data set as NAME[:CONFIG[:SPLIT]]. For "eval", SPLIT defaults to "test"."""
+    """The rows of a file, or of a Hub data set as NAME[:CONFIG[:SPLIT]]. For "eval", SPLIT defaults to "test"."""
 
     @in_start_folder()
     def __init__(self, source: str, split: str = "train") -> None:
@@ -89,7 +89,7 @@ class Rows(Sequence[Row]):
 
     @cached_property
     def _column_names(self) -> list[str]:
-        """Rows of JSON need not have the same keys, so finding them all takes one pass over the file."""
+        """The names of all columns. Rows of JSON need not have the same keys, so this takes a pass over the file."""
         if not self.is_text:
             return self.table.column_names
         names: Row = {}
@@ -110,7 +110,7 @@ class Rows(Sequence[Row]):
         return row
 
     def _keep_images_stored(self) -> list[str]:
-        """The columns of images. `datasets` would decode each whole, before its size can be checked."""
+        """Turn off the decoding of image columns, and return their names. A size must be checked before decoding."""
         import datasets
 
         names = []
@@ -143,13 +143,13 @@ def _open_hub_data_set(source: str, split: str) -> Any:
 
 
 def _records(path: Path, version: tuple[Any, ...]) -> Iterator[Row]:
-    """Each row is stored as JSON text, so that Arrow guesses no types. `version` is only for the cache key."""
+    """Each row as JSON text, so that Arrow guesses no types. `version` is only for the cache key."""
     for number, row in read_rows(path):
         yield {"number": number, "json": json.dumps(row, ensure_ascii=True)}
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others, with null for those it lacked."""
+    """The value without null entries. Arrow gives every object the keys of all the others, with null for its gaps."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
@@ -321,7 +321,7 @@ def _is_header(row: list[str], above: list[list[str]], below: list[list[str]]) -
 
 
 def _refuse_ambiguous_answers(row: dict[str, str], where: str) -> None:
-    """Spreadsheets write semicolons in the countries where 1.200 is twelve hundred."""
+    """Refuse an answer such as 1.200, which is twelve hundred in the countries whose spreadsheets write semicolons."""
     for name in ANSWER_COLUMNS:
         answer = row.get(name, "")
         if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", answer):
@@ -332,7 +332,7 @@ def _refuse_ambiguous_answers(row: dict[str, str], where: str) -> None:
 
 
 def _trim(cell: str) -> str:
-    """A cell of several lines may be code, which keeps its indent."""
+    """The cell without white space around it, unless it has several lines: code must keep its indent."""
     return cell if "\n" in cell else cell.strip()
 
 

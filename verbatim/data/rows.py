@@ -62,7 +62,7 @@ def _cell(row: Any, name: str) -> Any:
 
 
 def _plain_name(key: Any) -> str:
-    """The header "System Prompt" names the column system_prompt."""
+    """The name of the column that a header stands for: system_prompt for "System Prompt"."""
     return str(key).strip().lower().replace(" ", "_").replace("-", "_")
 
 
@@ -300,7 +300,10 @@ def check_prompt(task: Row, used: Collection[str] = ()) -> None:
 
 
 def _refuse_unshown_parts(row: Row, column: str, shown: str) -> None:
-    """SQuAD keeps a passage beside its question, and MMLU the choices. How to lay them out is the user's choice."""
+    """Refuse a part of the question that would not be shown, such as SQuAD's passage or MMLU's choices.
+
+    How to lay them out is the user's choice.
+    """
     for name in _QUESTION_PARTS:
         value = _cell(row, name)
         parts = value if isinstance(value, list) else [value]
@@ -323,7 +326,7 @@ _image_check: ContextVar[Callable[[list[Any], str], None] | None] = ContextVar("
 
 
 def row_images(row: Row) -> list[Any]:
-    """Those in its "image" or "images" column."""
+    """The images in the row's "image" or "images" column."""
     images: list[Any] = []
     for name in _image_columns(row):
         images += row[name] if isinstance(row[name], list) else [row[name]]
@@ -347,7 +350,7 @@ def with_images(row: Row, messages: list[Message]) -> list[Message]:
 
 @contextmanager
 def _checking_images(check_takes_images: Callable[[], object]) -> Iterator[dict[str, None]]:
-    """Put this around the check of a row. Gives the digests of the images that it would show, as a dict's keys."""
+    """Check the images of a row that is read in this block. Yields a dict whose keys become their digests."""
     digests: dict[str, None] = {}
 
     def check(sources: list[Any], place: str) -> None:
@@ -439,7 +442,7 @@ def _with_empty_parts(content: Any) -> list[Any]:
 
 
 def with_images_as_text(messages: list[Message]) -> list[Message]:
-    """For a reader of text alone, such as a judge. It is told where an image was."""
+    """The messages with "[image]" in place of each image, for a reader of text alone, such as a judge."""
     as_text = []
     for message in messages:
         if isinstance(message.get("content"), list) and image_sources([message]):

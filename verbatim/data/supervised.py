@@ -68,7 +68,7 @@ def is_logged_episode(row: Row) -> bool:
 
 
 def read_examples(row: Row) -> list[Example]:
-    """One for each conversation of a logged episode that has several, and else one. The last turn's comes last."""
+    """The row's examples: one, or one for each conversation of a logged episode. The last turn's comes last."""
     if not is_logged_episode(row) or not row.get("contexts"):
         return [read_example(row)]
     by_start: dict[int, list[Row]] = {}
@@ -88,7 +88,7 @@ def read_examples(row: Row) -> list[Example]:
 
 
 def read_example(row: Row) -> Example:
-    """Raises ValueError or UserError for a row that cannot be trained as it asks."""
+    """The row as one example. Raises ValueError or UserError if it cannot be trained as it asks."""
     if find(row, ("label",)) is False:
         raise ValueError('its "label" is false, which marks a reply to avoid. Remove such rows')
     prompt, rest = _prompt_and_rest(row)
@@ -129,7 +129,7 @@ def tools_of(row: Row) -> list[Row]:
 
 
 def task_hash(row: Row, image_digests: Sequence[str] = ()) -> int:
-    """It keeps one task on one side of the split, and holds out the same rows as RL does on the same file.
+    """The hash of the row's task. It keeps a task on one side of the split, and holds out the same rows as RL does.
 
     Stored runs find their split by it, so it reads "messages" as they are written, whatever their masks say.
     """
@@ -151,7 +151,7 @@ def task_hash(row: Row, image_digests: Sequence[str] = ()) -> int:
 
 
 def _logged_text_prompt(row: Row, opening: list[Message]) -> str | None:
-    """The log has only messages, and its task tells whether they came from a string."""
+    """A logged episode's prompt if it was a string, or None. The log has only messages, so its task must tell."""
     if not opening or not isinstance(opening[-1]["content"], str):
         return None
     task_prompt = prompt_identity(row.get("task") or {})
@@ -169,7 +169,7 @@ def _has_standard_messages(row: Row) -> bool:
 
 
 def _prompt_and_rest(row: Row) -> tuple[list[Message], list[Message]]:
-    """A row that is one whole conversation has an empty prompt."""
+    """The prompt's messages, and those after it. A row that is one whole conversation has an empty prompt."""
     row = _with_content(row)
     reply = find(row, (*REPLY_COLUMNS, "output"))
     has_prompt_and_reply = reply is not None and find(row, PROMPT_COLUMNS) is not None
@@ -190,7 +190,7 @@ def _prompt_and_rest(row: Row) -> tuple[list[Message], list[Message]]:
 
 
 def _with_content(row: Row) -> Row:
-    """A message may have only reasoning. This gives it an empty content, and refuses one that has nothing."""
+    """The row with an empty content in each message that has only reasoning. A message with nothing is refused."""
     if not isinstance(row.get("messages"), list):
         return row
     messages = []
@@ -219,7 +219,7 @@ def _reply_messages(reply: Any) -> list[Message]:
 
 
 def _assistant_places(messages: list[Message]) -> list[int]:
-    """A first message has no prompt to be trained after."""
+    """Where the assistant's messages are, except a first message, which has no prompt to be trained after."""
     return [place for place in range(1, len(messages)) if messages[place]["role"] == "assistant"]
 
 
@@ -450,7 +450,7 @@ class Conversations:
         )
 
     def _episodes(self, positions: list[int]) -> list[Episode]:
-        """A conversation that is over the limit is left out, never cut."""
+        """An episode for each position. A conversation that is over the limit is left out, never cut."""
         episodes = []
         for position in positions:
             turns = self._turns(int(self.indices[position]))

@@ -51,7 +51,7 @@ class Task:
 
 
 class TaskSet:
-    """Some of `rows`. `env` is the env for all of them. Without it, each row names its own, or gets `default_env`."""
+    """Tasks made of some of `rows`. `env` plays all. Without it, each row names its own, or gets `default_env`."""
 
     def __init__(
         self,
@@ -178,7 +178,7 @@ def content_hash(value: Any) -> int:
 
 
 def _as_text(value: Any) -> str:
-    """The text of a PIL image has only its size and its address."""
+    """A value as text for its hash. A PIL image gives a digest, since its own text has only a size and an address."""
     if _is_pil_image(value):
         data = getattr(value, "stored_bytes", None) or value.tobytes()
         return f"{value.size} {hashlib.sha256(data).hexdigest()}"
@@ -190,12 +190,12 @@ def _is_pil_image(value: Any) -> bool:
 
 
 def _as_dict(row: Any) -> Row:
-    """An env's own `tasks` may give anything."""
+    """The row as a dict. An env's own `tasks` may give anything."""
     return row if isinstance(row, dict) else {"task": row}
 
 
 def _stable_text(leaf: Any) -> str:
-    """Keys of several types could not be sorted, and an object's text may hold its address, which differs each run."""
+    """A key or a value as text that is the same in every run: keys must sort, and an address must not show."""
     if isinstance(leaf, str):
         return repr(leaf)
     if _is_pil_image(leaf):
@@ -267,7 +267,7 @@ def _shares(weights: Sequence[float]) -> list[Fraction]:
 
 
 def _next_source(drawn: list[int], shares: list[Fraction]) -> int:
-    """Row k of a source is due at the time (k + 1/2) / share. The one that is due first comes next."""
+    """The source that is due first. Row k of a source is due at the time (k + 1/2) / share."""
     return min(range(len(shares)), key=lambda source: (drawn[source] + Fraction(1, 2)) / shares[source])
 
 
@@ -418,7 +418,7 @@ def _without_suffix(source: PurePath) -> PurePath:
 
 
 def as_list(sources: str | Sequence[str] | None) -> list[str]:
-    """--data and --eval-data hold a string for one source, and a list for several."""
+    """The sources of --data or --eval-data, which hold a string for one source and a list for several."""
     if isinstance(sources, str | PurePath):
         return [sources]
     return list(sources or ())
@@ -548,7 +548,7 @@ def _own_tasks(env: str, split: str, env_kwargs: dict[str, Any]) -> Sequence[Row
 
 
 def _check_kwargs(names: set[str], kwargs: dict[str, Any]) -> None:
-    """Where rows name several envs, each gets the arguments that it takes. None may go unused."""
+    """Refuse --env-kwargs that no env takes, or that lack what one needs. Each env gets those that it takes."""
     unused = set(kwargs)
     for name in names:
         env_class = load_env(name)

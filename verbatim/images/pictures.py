@@ -32,7 +32,7 @@ _lock = threading.Lock()
 
 
 class Picture(str):
-    """It is the hash of an upright RGB image, and so is logged as that. It also holds the image, as a file's bytes.
+    """The hash of an upright RGB image, which is how it is logged. It also holds the image, as a file's bytes.
 
     Equal pictures are one object, so a group's episodes share it, also on their way to other ranks.
     """
@@ -89,7 +89,7 @@ def _with_picture(part: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_picture(source: Any) -> Picture:
-    """`source` is a PIL image, a path, a file's bytes, a data URL, or a dict of "bytes" and "path"."""
+    """The picture in a PIL image, a path, a file's bytes, a data URL, or a dict of "bytes" and "path"."""
     if isinstance(source, Picture):
         return source
     with _naming(source):
@@ -103,7 +103,7 @@ def as_picture(source: Any) -> Picture:
 
 
 def check_image(source: Any) -> str:
-    """A quicker look than `as_picture`, for each row at start-up. Returns a digest, which is equal for equal files."""
+    """A digest of a readable image, equal for equal files. It is quicker than `as_picture`, for rows at start-up."""
     source = getattr(source, "stored_bytes", source)
     if isinstance(source, Image.Image | Picture):
         return str(as_picture(source))
@@ -119,7 +119,7 @@ def check_image(source: Any) -> str:
 
 
 def lazily_opened(data: bytes) -> Any:
-    """As a PIL image, which is what a row of a data set gives. Bytes that are no image stay as they are."""
+    """The bytes as a PIL image that is not yet decoded, as a data set's row gives it. Other bytes stay as they are."""
     try:
         image: Any = _opened(data)
     except (OSError, ValueError, Image.DecompressionBombError):
@@ -159,7 +159,7 @@ def _file_bytes(source: Any) -> bytes:
 
 
 def _path_of(text: str, folder: str) -> Path:
-    """`folder` is that of the data file. A logged episode names an image by its hash, in its run's images/."""
+    """The file that `text` names, from the data file's `folder`. A logged episode names one in images/ by its hash."""
     if _HASH.fullmatch(text):
         for images in (Path(folder, "..", "images"), Path(folder, "images")):
             for stored in images.glob(f"{text}.*"):
@@ -168,7 +168,7 @@ def _path_of(text: str, folder: str) -> Path:
 
 
 def _opened(data: bytes) -> Image.Image:
-    """Only its header is read."""
+    """The image in a file's bytes, with only its header read."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             return _within_limit(Image.open(io.BytesIO(data), formats=_FORMATS))
@@ -183,7 +183,7 @@ def _within_limit(image: Image.Image) -> Image.Image:
 
 
 def _from_image(image: Image.Image, data: bytes | None) -> Picture:
-    """`data` is its file, which is kept if it needs no conversion: a photo would be far larger as a PNG."""
+    """The image as a picture. Its file, `data`, is kept if it needs no conversion: a photo is far larger as a PNG."""
     is_upright = image.getexif().get(_ORIENTATION_TAG, 1) == 1
     is_plain = image.format in ("PNG", "JPEG") and image.mode == "RGB" and not image.has_transparency_data
     pixels = _as_rgb(image if is_upright else ImageOps.exif_transpose(image))

@@ -29,7 +29,7 @@ class Expansion:
 
 
 def load_processor(folder: Path, kwargs: dict[str, Any]) -> "ImageProcessor":
-    """`kwargs` are --processor-kwargs. It raises UserError for a model that takes no images."""
+    """The model's processor under --processor-kwargs, loaded once. Raises UserError if the model takes no images."""
     return _load(folder.resolve(), json.dumps(kwargs, sort_keys=True))
 
 
@@ -79,12 +79,12 @@ def is_about_tokens(key: str) -> bool:
 
 
 def is_token_types(key: str) -> bool:
-    """Whether it marks the tokens that are an image's. Models have several names for that."""
+    """Whether this output of a processor marks the tokens that are an image's. Models have several names for it."""
     return key.endswith("token_type_ids")
 
 
 def _without_video(folder: Path, config: Any) -> Any:
-    """Qwen-VL's processor also loads one for videos, which needs torchvision and is never used here."""
+    """The model's processor without Qwen-VL's part for videos, which needs torchvision and is never used here."""
     usual_class = PROCESSOR_MAPPING.get(type(config), None)
     if usual_class is None or "video_processor" not in usual_class.get_attributes():
         return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
@@ -123,7 +123,10 @@ class PromptWithImages(list[int]):
 def encode_with_images(
     codec: TextCodec, processor: ImageProcessor, text: str, messages: list[Message], continues: bool
 ) -> PromptWithImages:
-    """`text` shows the images of `messages`. It is guarded, so the template wrote each placeholder in it."""
+    """The ids of `text`, with room for the images of `messages`.
+
+    The text is guarded, so the template wrote each placeholder in it.
+    """
     pictures = [as_picture(source) for source in image_sources(messages)]
     expanded, *after_each = text.split(processor.placeholder)
     if len(after_each) != len(pictures):
@@ -147,7 +150,7 @@ def encode_with_images(
 
 
 def with_images_of(prompt: list[int], turn: Turn, added: Any) -> PromptWithImages:
-    """`prompt` starts with the turn's and ends with `added`. Earlier images are not expanded again."""
+    """`prompt` with the images of the turn that starts it, and of `added`, which ends it. None is expanded again."""
     offset = len(prompt) - len(added)
     new = [ImageSpan(span.picture, span.start + offset, span.end + offset) for span in getattr(added, "images", ())]
     return PromptWithImages.of(prompt, [*(turn.images or ()), *new])
@@ -206,7 +209,7 @@ class VllmImages:
 
 
 def _refuse_one_way_attention(vllm_config: Any) -> None:
-    """On a CPU, vLLM would go on in silence, and in bf16 the gap that results can pass for rounding."""
+    """Refuse two-way attention on a CPU. vLLM would go on in silence, and in bf16 the gap can pass for rounding."""
     attends_both_ways = vllm_config.model_config.is_mm_prefix_lm
     if attends_both_ways and vllm_config.device_config.device_type == "cpu":
         raise UserError(

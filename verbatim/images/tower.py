@@ -50,7 +50,7 @@ class ImageInputs:
     """Arguments for a forward pass, in place of the usual ones or beside them."""
 
     arguments: dict[str, Any]
-    true_ids: torch.Tensor | None = None  # It is set if `arguments` has other ids than those to embed.
+    true_ids: torch.Tensor | None = None  # Set if `arguments` has other ids than those to embed.
     two_way: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()  # See `TreeLayout`.
 
     @contextmanager
@@ -63,7 +63,7 @@ class ImageInputs:
 
 
 class Vision:
-    """`backbone` is a model without its head, which holds the tower."""
+    """The images' part of a model's forward pass. `backbone` is the model without its head, which holds the tower."""
 
     def __init__(self, backbone: Any, processor: ImageProcessor, dtype: torch.dtype, device: torch.device) -> None:
         self._backbone = backbone
@@ -72,7 +72,10 @@ class Vision:
         self._device = device
 
     def inputs(self, ids: torch.Tensor, images: list[PlacedImage], paths: list[np.ndarray]) -> ImageInputs:
-        """`ids` is [rows, width]. `paths` has the nodes of each sequence in it, and `images` is in order of nodes."""
+        """The inputs that show `images`, which are in order of nodes, in a forward pass.
+
+        `ids` is [rows, width], and `paths` has the nodes of each sequence in it.
+        """
         flat_ids = ids.flatten().cpu()
         in_image = torch.zeros(len(flat_ids), dtype=torch.bool)
         for image in images:
@@ -97,7 +100,7 @@ class Vision:
         return inputs
 
     def plain_inputs(self, picture: Picture, text: str) -> dict[str, Any]:
-        """Just what the processor gives, for a pass in which the model runs its own tower."""
+        """The processor's own output, for a pass in which the model runs its own tower."""
         self._use_own_attention()
         return self._on_device(self.processor.process(picture, text))
 
@@ -109,7 +112,7 @@ class Vision:
         encoded: list[_Encoded],
         paths: list[np.ndarray],
     ) -> torch.Tensor:
-        """[dimensions, nodes]: the model's own function gives them, for one whole sequence at a time."""
+        """The position ids, [dimensions, nodes], from the model's own function, one whole sequence at a time."""
         positions = None
         for path in paths:
             on_path = np.isin([image.nodes[0] for image in images], path)
@@ -148,7 +151,7 @@ class Vision:
         )
 
     def _use_own_attention(self) -> None:
-        """Switching a model to the tree's attention switches its tower too."""
+        """Give the tower its own attention back. Switching a model to the tree's attention switches its tower too."""
         not_the_towers = (self._backbone.config, self._backbone.config.get_text_config())
         for tower in tower_modules(self._backbone):
             for module in tower.modules():
@@ -170,7 +173,7 @@ def _joined_features(outputs: list[Any]) -> Any:
 
 
 def _joined(values: list[Any]) -> Any:
-    """Each is a tensor, a sequence with a tensor for the one image, or such sequences for several layers."""
+    """One feature of several images, joined. Each is a tensor, a sequence of one, or such sequences for layers."""
     first = values[0]
     if isinstance(first, torch.Tensor):
         return torch.cat(values)
@@ -187,7 +190,7 @@ _BF16_TOLERANCE = 0.2
 
 
 class ImageBatches:
-    """`root` is a head, with its model."""
+    """Gives micro-batches the inputs for their images. `root` is a head, with its model."""
 
     def __init__(self, root: Any, config: ModelConfig, device: torch.device) -> None:
         self._root = root
@@ -268,7 +271,7 @@ class ImageBatches:
         return paths, ImageInputs({**plain, "position_ids": None})
 
     def _hidden_states(self, batch: MicroBatch, tokens: torch.Tensor) -> torch.Tensor:
-        """Those that predict `tokens`. A head's output would not do, since a new critic's is always zero."""
+        """The hidden states that predict `tokens`. A head's output would not do: a new critic's is always zero."""
         outputs = []
         with self._root.model.get_decoder().register_forward_hook(lambda module, _, output: outputs.append(output)):
             self._root(batch)

@@ -94,7 +94,7 @@ class CallForm:
 
 
 def find_call_form(finished: Callable[[list[Message]], str]) -> CallForm:
-    """`finished` renders a conversation with tools, and gives nothing if the template refuses it."""
+    """The form of calls that a template takes. `finished` renders with tools, and gives "" if that is refused."""
 
     def written(message: Message, form: CallForm) -> str:
         return after(finished(form.applied([USER, message])), ASK)
@@ -191,7 +191,10 @@ _RESULT = observation("tool")
 
 
 class CallProbe:
-    """`attempt(messages, tools, add_generation_prompt)` returns the render, or nothing if the template refuses."""
+    """How a template shows tools, calls and their results.
+
+    `attempt(messages, tools, add_generation_prompt)` returns the render, or nothing if the template refuses.
+    """
 
     def __init__(self, attempt: Callable[..., str], reasoning: Reasoning) -> None:
         self._attempt = attempt
@@ -244,7 +247,7 @@ class CallProbe:
 
     @cached_property
     def parser(self) -> tuple[str, Parser] | None:
-        """The name of the format, and what reads it. It is None if no parser passes the round trip."""
+        """The name of the format and its parser, or None if no parser passes the round trip."""
         if not self.shows_calls and not self.spelling:
             return None
         ordinary = self._ordinary + self._reasoning.opener + self._reasoning.closer

@@ -39,9 +39,9 @@ from verbatim.templates.reply_parser import (
     skip_space,
 )
 
-# It gives what a model would write for a list of calls, less the token that ends its turn.
+# A function that gives what a model would write for a list of calls, less the token that ends its turn.
 Write = Callable[[list[dict[str, Any]]], str]
-# It takes a text, a place and the tool's schema, and gives the arguments and the place after them.
+# A function that takes a text, a place and the tool's schema, and gives the arguments and the place after them.
 _ReadArguments = Callable[[str, int, dict[str, Any]], tuple[Any, int]]
 
 NEXT_NAME = "verbatimnext"
@@ -89,7 +89,7 @@ class _Joint:
 @dataclass
 class DerivedParser:
     opening: _Joint
-    between: _Joint | None  # It is None where a message holds only one call.
+    between: _Joint | None  # None where a message holds only one call.
     closing: _Joint
     read_arguments: _ReadArguments
     sign: re.Pattern[str]  # A part of the opening that no other reply has. It shows that a call was meant.
@@ -143,7 +143,7 @@ class DerivedParser:
         raise ValueError(f"it does not end after its arguments, but has {text[place : place + 20]!r}")
 
     def _end_of_broken(self, text: str, place: int) -> int:
-        """Later calls are read only if a tag shows where the broken one ends."""
+        """The place after a broken call. Later calls are read only if a tag shows where it ends."""
         for tag in tags(self.closing.sample)[-1:]:
             if tag in text[place:]:
                 return text.index(tag, place) + len(tag)
@@ -217,7 +217,7 @@ def _sign_of(opening: str, ordinary: str) -> str:
 
 Parser = Callable[[str, Tools], Parsed]
 
-DERIVED = "derived"  # It is the format's name when no parser of TOOL_FORMATS fits.
+DERIVED = "derived"  # The format's name when no parser of TOOL_FORMATS fits.
 
 _SAMPLE_ARGUMENTS = {
     "lines": "one,\n  twö",

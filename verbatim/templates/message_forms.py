@@ -82,7 +82,7 @@ def _is_data(content: Any) -> bool:
 
 
 def _thinking_parts(message: Message) -> list[dict[str, Any]]:
-    """Mistral's API gives a reply's reasoning as parts of its content."""
+    """The parts of a reply's content that hold reasoning, as Mistral's API gives it."""
     content = message.get("content")
     if message["role"] != "assistant" or not isinstance(content, list):
         return []
@@ -114,7 +114,7 @@ def result_as_user(message: Message) -> Message:
 
 
 def call_spelling(probe: Probe, plain_tools: bool) -> Spelling | None:
-    """How calls are written into a message's content. It is None where the template writes them itself."""
+    """How calls are written into a message's content, or None if the template writes them itself."""
     if plain_tools:
         return PLAIN_SPELLING
     if probe.takes_calls:
@@ -130,8 +130,9 @@ def fold(
     guard: Callable[[Message], Message],
     template_name: str,
 ) -> list[Message]:
-    """`plain_tools` writes schemas, calls and results as text. `guard` runs before any of our markup is added.
+    """The messages in a form that the template shows in full.
 
+    `plain_tools` writes schemas, calls and results as text. `guard` runs before any of our markup is added.
     served.jinja makes the same folds for an exported model, so a change here belongs there too.
     """
     messages = [guard(_with_marks(as_text_message(message))) for message in messages]
@@ -178,14 +179,14 @@ def fold(
 
 
 def _with_marks(message: Message) -> Message:
-    """Its content as one string, so that it can be folded as any other."""
+    """The message with its content as one string, in which images are marks, so that it folds as any other."""
     if isinstance(message["content"], str):
         return message
     return {**message, "content": "".join(part.get("text", _IMAGE_MARK) for part in message["content"])}
 
 
 def _with_image_parts(message: Message) -> Message:
-    """This undoes `_with_marks`. A template needs to know only where an image is."""
+    """The message with an empty image part for each mark. A template needs to know only where an image is."""
     if _IMAGE_MARK not in message["content"]:
         return message
     parts: list[dict[str, Any]] = []
@@ -231,7 +232,7 @@ PREFILL_KEY = "prefill"
 
 
 def written_text(message: Message, probe: Probe) -> str:
-    """Reasoning from a field of its own gets the template's markers. Reasoning in the content stays as it is."""
+    """The message as one text. Reasoning from a field gets the template's markers, and in the content is unchanged."""
     message = as_text_message(message)
     reasoning = pop_reasoning(message)
     if not reasoning:
@@ -294,12 +295,12 @@ def without_prefill(text: str, prefill: str) -> str | None:
 # Without this, a bad reply would fail its episode, and so never be penalised. Ministral refuses an empty reply, and a
 # result after a malformed call. gptoss refuses content beside reasoning and a call.
 
-# It takes messages, and says whether the template renders them.
+# A function that takes messages, and says whether the template renders them.
 Renders = Callable[[list[Message]], bool]
 
 
 def with_replies_accepted(messages: list[Message], probe: Probe, renders: Renders) -> list[Message]:
-    """Each reply, with the messages that answer it, takes the first form that the template accepts."""
+    """The messages, with each reply and those that answer it in the first form that the template accepts."""
     messages = [as_text_message(message) for message in messages]
     starts = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
     if not starts:
@@ -314,7 +315,7 @@ def with_replies_accepted(messages: list[Message], probe: Probe, renders: Render
 
 
 def _forms(exchange: list[Message], probe: Probe) -> Iterator[list[Message]]:
-    """From the least changed to the most."""
+    """The forms that a reply and its answers can take, from the least changed to the most."""
     yield exchange
 
     reply, *answers = exchange

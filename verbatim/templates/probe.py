@@ -26,7 +26,10 @@ from verbatim.user_error import UserError
 
 
 class Probe:
-    """`render(messages, tools, add_generation_prompt)` returns text, or raises UserError. `source` is its Jinja."""
+    """What a template shows, refuses and writes around messages, found by rendering small conversations.
+
+    `render(messages, tools, add_generation_prompt)` returns text, or raises UserError. `source` is its Jinja.
+    """
 
     def __init__(self, render: Callable[..., str], name: str, source: str = "") -> None:
         self.render = render

@@ -42,7 +42,7 @@ _NAMED_FRAMES = [
 
 @dataclass(frozen=True)
 class Reasoning:
-    """A reply with reasoning is `opener`, the reasoning, `closer`, `content_opener` and the content."""
+    """How a template marks reasoning: `opener`, the reasoning, `closer`, `content_opener` and then the content."""
 
     field: str | None = None  # the key of a message that the template reads it from
     opener: str = _THINK_FRAME[0]
@@ -87,7 +87,7 @@ class PlainRenders:
 
 
 def find_reasoning(finished: Callable[[Message], str], plain: PlainRenders) -> Reasoning:
-    """`finished` renders a reply to the probe's user, and gives nothing if the template refuses it."""
+    """A template's markers of reasoning. `finished` renders a reply to the probe's user, or "" if it is refused."""
     for message in (ASSISTANT, CALLER):  # gemma4 and Command R7B show reasoning only before a call.
         for field in REASONING_FIELDS:
             text = finished({**message, field: THINK})

@@ -29,7 +29,7 @@ from verbatim.user_error import UserError, first_line
 
 _BUILT_IN_FOLDER = Path(__file__).parents[2] / "chat_templates"  # It is beside verbatim/, in a clone and in a wheel.
 
-# It stands in for a reply in a render, to show where the reply goes. It is random, so no message holds it.
+# A stand-in for a reply in a render, to show where the reply goes. It is random, so no message holds it.
 SENTINEL = f"reply{CUT[::-1]}"
 
 # Models write these and prompts mention them, so they are control tokens only if the tokenizer marks them special.
@@ -130,7 +130,7 @@ class Renderer:
         self._generation_prompt = GenerationPrompt(self.probe, self.control_tokens.values())
 
     def render(self, messages: list[Message], tools: Tools | None = None, add_generation_prompt: bool = True) -> str:
-        """Text for `codec.encode`. It is guarded: what a message holds cannot become a control token."""
+        """The messages as text for `codec.encode`, guarded so that what they hold cannot become a control token."""
         try:
             return self.render_as_given(messages, tools, add_generation_prompt)
         except UserError:
@@ -162,7 +162,7 @@ class Renderer:
         return processor.encode_with_images(self.codec, self.image_processor(), text, messages, continues)
 
     def image_processor(self) -> Any:
-        """It raises UserError if the model or the template takes no images."""
+        """The model's image processor. Raises UserError if the model or the template takes no images."""
         if self.model_folder is None:
             raise UserError("a message has image content. Only text can be shown without a model's processor.")
         from verbatim.images.processor import load_processor
@@ -188,7 +188,7 @@ class Renderer:
         return prompt + self.reply_guard(joined_to_prompt(prompt, text, opener))
 
     def raw_prompt(self, text: str) -> list[int]:
-        """For --raw-prompts: the text as it is. A control token that it spells counts as one."""
+        """The ids of the text as it is, for --raw-prompts. A control token that it spells counts as one."""
         return self.codec.encode_document(encodable(text))
 
     def is_rendered(self, text: str) -> bool:
@@ -240,7 +240,7 @@ class Renderer:
             ) from None
 
     def _shows_only_parts(self) -> bool:
-        """smolvlm's template shows nothing of a content that is a string."""
+        """Whether content must be a list of parts. smolvlm's template shows nothing of a string."""
         conversation = [USER, ASSISTANT, observation("user")]
 
         def shows_all(messages: list[Message]) -> bool:
@@ -252,7 +252,7 @@ class Renderer:
         return not shows_all(conversation) and shows_all([_with_parts(message) for message in conversation])
 
     def _guard_with_images(self) -> Callable[[Message], Message]:
-        """A reply may otherwise spell an image's token, as it may spell other markup of its own."""
+        """A guard that also covers image tokens, which a reply could otherwise spell like other markup of its own."""
         processor = self.image_processor()
         guard_image_tokens = make_guard([processor.placeholder, processor.feature_token])
         return lambda message: guard_image_tokens(self._guard_message(message))
@@ -263,7 +263,7 @@ class Renderer:
         return self.guard(message)
 
     def _turn_tokens(self, except_in: str = "") -> list[str]:
-        """A reply may hold markup of the model's own, such as a malformed call. It may not hold these."""
+        """The control tokens that start or end turns. A reply may hold other markup, such as a malformed call."""
         gaps = "".join(self.probe.between.values()) + self.probe.calls.gap
         turn_markup = self.probe.second + self.probe.instruction_markup + gaps + self.codec.decode(self.stop_ids)
         return [token for token in self.control_tokens.values() if token in turn_markup and token not in except_in]
@@ -317,7 +317,7 @@ class Renderer:
         return end_of_turn
 
     def _find_stop_ids(self, end_ids: Sequence[int]) -> list[int]:
-        """A model's own stop tokens may hold the one that closes its reasoning, after which the reply must go on."""
+        """The template's stop tokens and the model's, less one that closes reasoning, after which a reply goes on."""
         of_model = {*end_ids, self.tokenizer.eos_token_id} - {None}
         of_template = set(self.end_of_turn.values())
         if of_template:
@@ -376,7 +376,10 @@ def text_after_reply(
     observed: list[Message],
     tools: Tools | None,
 ) -> str:
-    """`context` came before the reply, and `calls` are those of its message. A stand-in is rendered in its place."""
+    """What the template writes from the end of a reply's text to the end of the next generation prompt.
+
+    `context` came before the reply, and `calls` are those of its message. A stand-in is rendered in its place.
+    """
     probe = template.probe
     if calls and as_text_message(observed[0])["role"] == "tool":
         # gptoss names a result after its call, and ends a call with another token than an answer.

@@ -36,7 +36,7 @@ def skip_space(text: str, place: int) -> int:
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Of two values for one key, either may be the one that was meant."""
+    """The pairs as a dict. A repeated key is refused, since either value may be the one that was meant."""
     value: dict[str, Any] = {}
     for key, item in pairs:
         if key in value:
@@ -46,14 +46,14 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _finite(written: str) -> float:
-    """Python reads NaN, Infinity and 1e999. JSON has no such numbers, so no client or server could be sent them."""
+    """The number, if finite. Python reads NaN, Infinity and 1e999, but JSON could not carry them to a client."""
     number = float(written)
     if not math.isfinite(number):
         raise ValueError(f"{written[:20]} is not a finite number")
     return number
 
 
-# It is not strict, so that a string may hold a raw newline.
+# The decoder is not strict, so that a string may hold a raw newline.
 _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=unique_keys, parse_float=_finite, parse_constant=_finite)
 
 
@@ -63,12 +63,12 @@ def read_json(text: str, place: int) -> tuple[Any, int]:
 
 @dataclass(frozen=True)
 class Literals:
-    """`raw_quote` stands around strings in which nothing is escaped, such as Gemma 4's <|"|>."""
+    """A reader of literals. `raw_quote` stands around strings in which nothing is escaped, as Gemma 4's <|"|> does."""
 
     raw_quote: str = ""
 
     def read_arguments(self, text: str, place: int) -> tuple[dict[str, Any], int]:
-        """Either {key: value, ...} or (key=value, ...)."""
+        """The arguments in {key: value, ...} or (key=value, ...), and the place after them."""
         place = skip_space(text, place)
         if not text.startswith(("{", "("), place):
             raise ValueError("the arguments are missing")
@@ -77,7 +77,7 @@ class Literals:
         return self._pairs(text, place, inner=Literals() if is_plain_quote else self)
 
     def read(self, text: str, place: int, inner: "Literals | None" = None) -> tuple[Any, int]:
-        """`inner` reads what is nested in the value."""
+        """The value at `place`, and the place after it. `inner` reads what is nested in the value."""
         inner = inner or self
         place = skip_space(text, place)
         if self.raw_quote and text.startswith(self.raw_quote, place):
@@ -173,7 +173,7 @@ _MAX_SCHEMA_DEPTH = 16  # A schema may refer to itself.
 
 @dataclass(frozen=True)
 class TaggedArguments:
-    """Each argument is `before_key`, its key, `after_key`, its value and `after_value`."""
+    """A reader of arguments that are each `before_key`, a key, `after_key`, a value and `after_value`."""
 
     before_key: str
     after_key: str
@@ -225,7 +225,7 @@ def _schema_of(key: str, parameters: dict[str, Any]) -> Any:
 
 
 def allowed_types(schema: Any, root: dict[str, Any], depth: int = 0) -> set[str]:
-    """The names of the types that a schema allows, in lower case. It is empty if the schema does not say."""
+    """The names of the types that a schema allows, in lower case, or none if the schema does not say."""
     if isinstance(schema, str):
         schema = {"type": schema}
     if not isinstance(schema, dict) or depth > _MAX_SCHEMA_DEPTH:
@@ -245,13 +245,13 @@ def allowed_types(schema: Any, root: dict[str, Any], depth: int = 0) -> set[str]
 
 
 def _listed(schema: dict[str, Any], key: str) -> Sequence[Any]:
-    """A malformed schema says nothing about the type. It may be an agent's, and must not end the run."""
+    """The list under `key`, or nothing if it is malformed. The schema may be an agent's, and must not end the run."""
     value = schema.get(key)
     return value if isinstance(value, list | tuple) else ()
 
 
 def _named_types(written: str | list[Any]) -> set[str]:
-    """From "string", ["string", "null"], "STRING", "str, optional" or "Optional[str]"."""
+    """The type names in "string", ["string", "null"], "STRING", "str, optional" or "Optional[str]"."""
     text = " ".join(map(str, written)) if isinstance(written, list) else str(written)
     text = re.sub(r"(optional|union)\[", r"\1 ", text.lower())
     text = re.sub(r"\[.*?\]", "", text)  # The str of list[str] is not the argument's type.
@@ -303,7 +303,7 @@ _MISTRAL_HEAD = re.compile(r"([^\[{]*)(?:\[CALL_ID][^\[]*)?\[ARGS]")
 
 
 def split_reasoning(text: str, opener: str, closer: str) -> tuple[str, str]:
-    """(reasoning, the rest). Either marker may be missing: the prompt may open a block, and a limit may cut one."""
+    """The reasoning and the rest. A marker may be missing: the prompt may open a block, and a limit may cut one."""
     before, closed, after = text.partition(closer)
     lead, opened, reasoning = before.partition(opener)
     if opened:
@@ -384,7 +384,7 @@ def _tagged(text: str, read: Callable[[str], tuple[ToolCall, str]]) -> Parsed:
 
 
 def _keyed(text: str, tools: Tools, name_pattern: str, syntax: TaggedArguments, closer: str = "") -> Parsed:
-    """Formats that write a name, then each argument between tags, and then `closer`."""
+    """The content and calls, in a format that writes a name, then each argument between tags, and then `closer`."""
 
     def read(body: str) -> tuple[ToolCall, str]:
         match = re.match(name_pattern, body)

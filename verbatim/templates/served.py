@@ -93,7 +93,10 @@ def _by_sign(parsers: dict[str, str], text: str) -> str | None:
 
 
 def _default(name: str, value: Any) -> str:
-    """Python's repr of a JSON value is also a literal of Jinja's. transformers passes None for missing documents."""
+    """A line of Jinja that gives a variable its default.
+
+    Python's repr of a JSON value is also a literal of Jinja's. transformers passes None for missing documents.
+    """
     is_missing = f"{name} is not defined" + (" or documents is none" if name == "documents" else "")
     return f"{{%- set {name} = {value!r} if {is_missing} else {name} %}}\n"
 

@@ -43,7 +43,7 @@ def turns_at(template: Renderer, messages: list[Message], places: list[int], too
 
 
 def raw_turns_at(template: Renderer, messages: list[Message], places: list[int]) -> list[Turn]:
-    """For --raw-prompts: the messages are one text, joined as they are in a rollout."""
+    """The turns at `places` under --raw-prompts, where the messages are one text, joined as in a rollout."""
     if image_sources(messages):
         raise UserError("it has an image, which --raw-prompts cannot show.")
     texts = [written_text(message, template.probe) for message in messages]
@@ -79,13 +79,13 @@ def has_reasoning(template: Renderer, message: Message) -> bool:
 
 
 def turns_thinking_off(template: Renderer) -> bool:
-    """qwen3_5_nothink's prompt closes the block, which leaves no place for reasoning."""
+    """Whether the prompt closes the reasoning block, as qwen3_5_nothink's does, which leaves no place for any."""
     _, closer = template.probe.reasoning_markers
     return template.probe.first.rstrip().endswith(closer)
 
 
 def _with_reasoning_in_place(template: Renderer, message: Message) -> Message:
-    """Most data has <think> in the content, also for a template that needs it in a field, such as gptoss."""
+    """The message with a <think> block, as most data has it, moved to a field if the template needs that (gptoss)."""
     opener, _ = template.probe.reasoning_markers
     needs_field = opener != "<think>" or template.probe.doubles_inline_reasoning
     if message["role"] != "assistant":
@@ -164,7 +164,7 @@ def _finished(template: Renderer, history: list[Message], message: Message, tool
 
 
 def _without_afterword(template: Renderer, target: str) -> str:
-    """Command R+ ends each render with an instruction, and has no stop token between a call and that."""
+    """The target without the instruction that ends each render of Command R+, with no stop token after a call."""
     calls = template.probe.calls
     text_stops_before_it = set(template.codec.encode(calls.ending_of_text)) & set(template.stop_ids)
     if text_stops_before_it and calls.ending.strip() and not calls.stop:

@@ -19,7 +19,7 @@ CUT = f"{secrets.randbelow(10**24):024d}"
 
 
 def encodable(text: str) -> str:
-    """Tokenizers reject a lone surrogate, so it becomes a question mark."""
+    """The text with a question mark for each lone surrogate, which tokenizers reject."""
     if text.isascii():
         return text
     return text.encode(errors="replace").decode()
@@ -42,7 +42,7 @@ def make_guard(tokens: Iterable[str]) -> Callable[[Any], Any]:
 
 
 def _first_character_pattern(tokens: Iterable[str]) -> re.Pattern[str]:
-    """It matches only a token's first character, and looks ahead for the rest, so that tokens may overlap."""
+    """A pattern for each token's first character. It only looks ahead for the rest, so that tokens may overlap."""
     can_be_cut = sorted(token for token in tokens if len(token) > 1)
     options = []
     for first, group in groupby(can_be_cut, key=lambda token: token[0]):
@@ -53,7 +53,7 @@ def _first_character_pattern(tokens: Iterable[str]) -> re.Pattern[str]:
 
 
 class TextCodec:
-    """`markup` is text that holds the template's markers. What lies between two of them is encoded only once."""
+    """Text to ids and back. `markup` holds the template's markers, and text between two of them is encoded once."""
 
     def __init__(self, tokenizer: Any, markup: str = "") -> None:
         self.tokenizer = tokenizer
@@ -63,7 +63,7 @@ class TextCodec:
         self._adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
 
     def encode(self, text: str, continues: bool = False) -> list[int]:
-        """Adds no BOS: that is the template's job. `continues` says that other ids come before these."""
+        """The text's ids, with no BOS: that is the template's job. `continues` says that other ids come first."""
         ids: list[int] = []
         for index, piece in enumerate(text.split(CUT)):
             is_mid_text = continues or index > 0
@@ -74,7 +74,7 @@ class TextCodec:
         return ids
 
     def encode_document(self, text: str) -> list[int]:
-        """For text that no template has seen. It starts with one BOS if the tokenizer adds one, and gets no EOS."""
+        """The ids of text that no template has seen, with one BOS if the tokenizer adds one, and no EOS."""
         ids = self.encode(text)
         if not self._adds_bos:
             return ids
@@ -82,7 +82,7 @@ class TextCodec:
         return [bos, *dropwhile(lambda id: id == bos, ids)]
 
     def decode(self, ids: list[int]) -> str:
-        """Ids beyond the vocabulary, which a padded embedding lets a model sample, decode to nothing."""
+        """The text of the ids. Those beyond the vocabulary, which a padded embedding lets a model sample, give none."""
         return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def _continuation(self, text: str) -> list[int]:
@@ -112,7 +112,10 @@ _TRIAL_TEXTS = ("", "word", " two words ", "\n", " \n\n  ", "12.", "\u0301É中"
 
 
 class PieceEncoder:
-    """`markup` is text that holds the template's markers. If none is safe to cut at, texts are encoded whole."""
+    """An encoder that cuts a text at the markers in `markup`, and remembers each piece's ids.
+
+    If no marker is safe to cut at, texts are encoded whole.
+    """
 
     def __init__(self, tokenizer: Any, markup: str) -> None:
         self._tokenizer = tokenizer
@@ -155,7 +158,7 @@ class PieceEncoder:
         return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def _agrees_with_whole(self, markers: list[str]) -> bool:
-        """A tokenizer's class or settings, such as split_special_tokens, may keep it from splitting where we do."""
+        """Whether pieces give the ids of the whole. A class, or a setting such as split_special_tokens, may not."""
         if any(len(self._whole(marker)) != 1 for marker in markers):
             return False
         for filler in _TRIAL_TEXTS:
@@ -185,7 +188,7 @@ def _safe_markers(tokenizer: Any, markup: str) -> list[str]:
 
 
 def _only_calls_backend(tokenizer: Any) -> bool:
-    """CodeLlama's class, for one, looks through the whole text before the tokenizers library gets it."""
+    """Whether the tokenizer's class leaves all to the tokenizers library. CodeLlama's looks through the text first."""
     from transformers import PreTrainedTokenizerFast
 
     methods = ("encode", "_encode_plus")
