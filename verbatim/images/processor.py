@@ -13,7 +13,6 @@ from envs.base import image_sources
 from episode import ImageSpan, Request, Turn
 from verbatim.images.pictures import Picture, as_picture
 from verbatim.model_files import can_take_images, load_config
-from verbatim.sampling.engine import EngineConfig
 from verbatim.templates.text_codec import TextCodec
 from verbatim.user_error import UserError, first_line
 
@@ -165,7 +164,9 @@ _CACHED_IMAGES = 64
 
 
 class VllmImages:
-    def __init__(self, llm: Any, config: EngineConfig) -> None:
+    """Makes vLLM's prompts for requests with images. `config` is the engine's `EngineConfig`."""
+
+    def __init__(self, llm: Any, config: Any) -> None:
         _refuse_one_way_attention(llm.llm_engine.vllm_config)
         self._llm = llm
         self._processor = load_processor(config.model, config.processor_kwargs)
