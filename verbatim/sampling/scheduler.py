@@ -53,7 +53,7 @@ class AnyOf:
 # a turn for a request, a list of turns for a list of requests, and the env's answer for the future of an env call.
 Play = Generator[Request | list[Request] | Future[Any] | AnyOf, Any, None]
 StartPlay = Callable[[Job, Episode, EnvWorker], Play]
-# It runs like an episode, once a group's own have finished. It gets the first job, the episodes and one of the envs.
+# A group's last work, which runs like an episode once its own have finished. It gets its first job and one of its envs.
 FinishGroup = Callable[[Job, list[Episode], Env | None, EnvWorker], Play]
 
 
@@ -75,22 +75,15 @@ class _Player:
     group: _Group
     worker: EnvWorker
     play: Play
-    request_ids: list[int] = field(default_factory=list)  # The requests that it waits for.
-    turns: dict[int, Turn] = field(default_factory=dict)  # Those of them that are answered.
-    wants_list: bool = False
-    any_of: AnyOf | None = None  # It is set while the episode waits in that way.
-    started_ids: set[int] = field(default_factory=set)  # The requests of such waits that have not finished.
-
-
-@dataclass
-class _TimedCall:
-    player: _Player
-    deadline: float  # The earliest time at which it can be overdue.
+    awaited: Request | list[Request] | Future[Any] | AnyOf | None = None  # What it has last yielded.
+    request_ids: set[int] = field(default_factory=set)  # Its requests that have not finished.
+    turns: dict[int, Turn] = field(default_factory=dict)  # For a list of requests: the answers so far, by place.
+    deadline: float = math.inf  # The earliest time at which the env call that it waits for can be overdue.
 
 
 @dataclass
 class RolloutCounts:
-    """Of episodes, and of sampled tokens. `done` and `tokens` count from the scheduler's start."""
+    """Counts of episodes and of sampled tokens. `done` and `tokens` count from the scheduler's start."""
 
     done: int
     running: int
@@ -126,7 +119,7 @@ class Scheduler:
         self._players: dict[int, _Player] = {}  # By number.
         self._unsent: dict[int, Request] = {}  # By id.
         self._unwanted: set[int] = set()  # Requests in the engine whose episodes have gone on without them.
-        self._calls: dict[Future[Any], _TimedCall] = {}
+        self._calls: dict[Future[Any], _Player] = {}  # Who waits for each env call.
         self._next_deadline = math.inf  # No call is overdue before this.
         self._returned: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()  # Envs' threads fill this.
         self._finished: list[list[Episode]] = []
@@ -141,7 +134,6 @@ class Scheduler:
             self._next_number = 0
         groups: dict[int, _Group] = {}
         episodes = []
-        players = []
         for job in jobs:
             task = job.task
             episode = Episode(job.group, task.env_name, task=task.record, task_id=task.id, source=task.source)
@@ -150,8 +142,7 @@ class Scheduler:
             group.episodes.append(episode)
             group.unfinished += 1
             worker = EnvWorker()
-            players.append(self._new_player(episode, group, worker, start_play(job, episode, worker)))
-        self._queued += players
+            self._queued.append(self._new_player(episode, group, worker, start_play(job, episode, worker)))
         self._start_queued()
         return episodes
 
@@ -161,7 +152,7 @@ class Scheduler:
         return RolloutCounts(self._done_count, len(episodes) - len(self._queued), len(self._queued), tokens)
 
     def sibling(self, engine: Any) -> "Scheduler":
-        """Another with the same settings, whose episodes are apart from this one's."""
+        """A scheduler with the same settings, whose episodes are apart from this one's."""
         return Scheduler(engine, self._env_timeout, self._batched, max_running=self._max_running)
 
     def play_all(
@@ -233,43 +224,43 @@ class Scheduler:
         if not has_work:
             self.idle_seconds += time.perf_counter() - start
         for future in returned:
-            call = self._calls.pop(future, None)
-            if call is None:
+            player = self._calls.pop(future, None)
+            if player is None:
                 continue  # It has already timed out.
             error = future.exception()
-            if call.player.any_of:
-                self._resume(call.player, {})
+            if isinstance(player.awaited, AnyOf):
+                self._resume(player, {})
             elif error is None:
-                self._resume(call.player, future.result())
+                self._resume(player, future.result())
             else:
-                self._resume(call.player, error=error)
+                self._resume(player, error=error)
 
     def _time_out_calls(self) -> None:
         now = time.monotonic()
         if now < self._next_deadline:
             return
         if is_debugging():
-            for call in self._calls.values():
-                call.player.worker.restart_clock()
+            for player in self._calls.values():
+                player.worker.restart_clock()
             time.sleep(POLL_SECONDS)
             return
-        for future, call in list(self._calls.items()):
-            if future.done() or now < call.deadline:
+        for future, player in list(self._calls.items()):
+            if future.done() or now < player.deadline:
                 continue
-            seconds_left = call.player.worker.seconds_left(self._env_timeout)
+            seconds_left = player.worker.seconds_left(self._env_timeout)
             if seconds_left > 0:  # It has spent time waiting, which does not count.
-                call.deadline = now + seconds_left
+                player.deadline = now + seconds_left
                 continue
             del self._calls[future]
-            call.player.worker.stop_call()
+            player.worker.stop_call()
             timeout = EnvTimeout(f"the env took over --env-timeout {self._env_timeout:g} s")
-            self._resume(call.player, error=timeout)
-        self._next_deadline = min((call.deadline for call in self._calls.values()), default=math.inf)
+            self._resume(player, error=timeout)
+        self._next_deadline = min((player.deadline for player in self._calls.values()), default=math.inf)
 
     def _may_send(self) -> bool:
         if not self._batched or not self._unsent:
             return bool(self._unsent)
-        all_have_asked = all(call.player.started_ids for call in self._calls.values())
+        all_have_asked = all(player.request_ids for player in self._calls.values())
         return all_have_asked and not self.engine.running
 
     def _step_engine(self) -> None:
@@ -287,67 +278,63 @@ class Scheduler:
             self._unwanted.remove(request_id)
             return
         player = self._players[request_id % _MAX_EPISODES]
-        if player.any_of:
-            player.started_ids.remove(request_id)
-            del self._calls[player.any_of.future]
-            self._resume(player, {request_id // _MAX_EPISODES: turn})
-            return
-        player.turns[request_id] = turn
-        if len(player.turns) < len(player.request_ids):
-            return
-        turns = [player.turns.pop(awaited) for awaited in player.request_ids]
-        self._resume(player, turns if player.wants_list else turns[0])
+        place = request_id // _MAX_EPISODES
+        player.request_ids.remove(request_id)
+        if isinstance(player.awaited, AnyOf):
+            del self._calls[player.awaited.future]
+            self._resume(player, {place: turn})
+        elif isinstance(player.awaited, Request):
+            self._resume(player, turn)
+        else:
+            player.turns[place] = turn
+            if not player.request_ids:
+                self._resume(player, [player.turns.pop(each) for each in sorted(player.turns)])
 
     def _resume(self, player: _Player, result: Any = None, error: BaseException | None = None) -> None:
         """Run an episode's code up to the next thing that it waits for."""
         try:
             awaited = player.play.send(result) if error is None else player.play.throw(error)
         except StopIteration:
-            self._drop_started(player)
+            self._drop_requests(player)
             self._finish(player)
             return
+        player.awaited = awaited
         if isinstance(awaited, AnyOf):
-            self._start_and_wait(player, awaited)
+            self._add_requests(player, awaited.requests)
+            self._wait_for(player, awaited.future, player.worker.seconds_left(self._env_timeout))
             return
-        self._drop_started(player)
+        self._drop_requests(player)
         if isinstance(awaited, Future):
             self._wait_for(player, awaited, self._env_timeout)
-        elif isinstance(awaited, Request):
-            self._queue(player, [awaited], wants_list=False)
-        elif awaited:
-            self._queue(player, awaited, wants_list=True)
-        else:
+            return
+        requests = [awaited] if isinstance(awaited, Request) else awaited
+        if not requests:
             self._resume(player, [])
-
-    def _wait_for(self, player: _Player, future: Future[Any], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        self._calls[future] = _TimedCall(player, deadline)
-        self._next_deadline = min(self._next_deadline, deadline)
-        future.add_done_callback(self._returned.put)
-
-    def _start_and_wait(self, player: _Player, any_of: AnyOf) -> None:
-        player.any_of = any_of
-        for number, request in any_of.requests.items():
-            request_id = player.number + number * _MAX_EPISODES
-            player.started_ids.add(request_id)
-            self._unsent[request_id] = request
-        self._wait_for(player, any_of.future, player.worker.seconds_left(self._env_timeout))
-
-    def _drop_started(self, player: _Player) -> None:
-        player.any_of = None
-        while player.started_ids:
-            request_id = player.started_ids.pop()
-            if self._unsent.pop(request_id, None) is None:
-                self._unwanted.add(request_id)
-
-    def _queue(self, player: _Player, requests: list[Request], wants_list: bool) -> None:
+            return
         if player.episode:
             # The next prompt has been made, so the lists of the turn before are no longer needed.
             turns = player.episode.turns
             compact(turns, start=max(0, len(turns) - 2))
-        player.wants_list = wants_list
-        player.request_ids = [player.number + place * _MAX_EPISODES for place in range(len(requests))]
-        self._unsent.update(zip(player.request_ids, requests, strict=True))
+        self._add_requests(player, dict(enumerate(requests)))
+
+    def _wait_for(self, player: _Player, future: Future[Any], seconds: float) -> None:
+        player.deadline = time.monotonic() + seconds
+        self._calls[future] = player
+        self._next_deadline = min(self._next_deadline, player.deadline)
+        future.add_done_callback(self._returned.put)
+
+    def _add_requests(self, player: _Player, requests: dict[int, Request]) -> None:
+        for place, request in requests.items():
+            request_id = player.number + place * _MAX_EPISODES
+            player.request_ids.add(request_id)
+            self._unsent[request_id] = request
+
+    def _drop_requests(self, player: _Player) -> None:
+        """Give up the requests that an `AnyOf` has left unfinished."""
+        while player.request_ids:
+            request_id = player.request_ids.pop()
+            if self._unsent.pop(request_id, None) is None:
+                self._unwanted.add(request_id)
 
     def _new_player(self, episode: Episode | None, group: _Group, worker: EnvWorker, play: Play) -> _Player:
         player = _Player(self._next_number, episode, group, worker, play)
