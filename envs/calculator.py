@@ -73,7 +73,7 @@ class ProductTask(Env):
 
 
 class Calculator(ProductTask):
-    """The call is a short tag shown in one worked example, which a 135M model can follow."""
+    """The task with calls as a short tag, shown in one worked example, which a 135M model can follow."""
 
     EXAMPLE = (
         ("system", "You can use a calculator."),

@@ -24,7 +24,7 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MAST
 
 
 class Command(AgentEnv):
-    """The program gets the task as JSON on its standard input. Its last line of output is the reward.
+    """An agent that runs a program, with the task as JSON on its input. Its last line of output is the reward.
 
     `command` is a list of words, or a string that is split as a shell would split it. No shell runs.
     """
@@ -98,7 +98,7 @@ def _variables(endpoint: Endpoint) -> dict[str, str]:
 
 
 def _output_file() -> IO[bytes]:
-    """Each write goes to its end. Otherwise one that follows `echo > /dev/stdout` would land on top of that text."""
+    """A temporary file that is only appended to. Otherwise a write after `echo > /dev/stdout` would overwrite that."""
     file = tempfile.TemporaryFile()  # noqa: SIM115
     fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
     return file

@@ -86,7 +86,7 @@ class Gsm8k(Env):
 
 
 class Gsm8kRetry(Gsm8k):
-    """A wrong answer gets another try, until --max-turns. Each retry multiplies the reward by `decay`."""
+    """GSM8K with another try after a wrong answer, until --max-turns. Each retry multiplies the reward by `decay`."""
 
     def __init__(self, scoring: str = "flexible", decay: float = 0.5) -> None:
         super().__init__(scoring)

@@ -28,8 +28,9 @@ _RANK_INSTRUCTION = (
 
 
 class Judge(Env):
-    """`url` ends in /v1. A key, if the server needs one, is read from JUDGE_API_KEY and so stays out of the logs.
+    """An env whose reward is a language model's verdict.
 
+    `url` ends in /v1. A key, if the server needs one, is read from JUDGE_API_KEY and so stays out of the logs.
     `max_in_flight` limits the requests of all episodes in this process. A `temperature` of None is left out of the
     request, for models that refuse any. With `rank`, one request orders all replies of a group.
     """
@@ -144,7 +145,7 @@ def _end_of(verdict: str) -> str:
 
 
 def _tiers_in(verdict: str) -> list[list[str]]:
-    """From "Ranking: 2 > 1 = 3", it reads [["2"], ["1", "3"]]."""
+    """The tiers of a verdict, best first: [["2"], ["1", "3"]] for "Ranking: 2 > 1 = 3"."""
     rankings = re.findall(r"Ranking:[\s*]*(\d+(?: *[>=,] *\d+)*)", verdict)
     if not rankings:
         return []

@@ -49,7 +49,7 @@ def equivalent(answer: str, text: str, cpu_seconds: float) -> bool | None:
 
 
 class Math(Env):
-    """An answer that cannot be checked in time is wrong, or a model could dodge blame by writing one."""
+    """A maths problem. An answer that cannot be checked in time is wrong, or a model could dodge blame with one."""
 
     own_process = False  # Only its checks go to workers, so that the episode outlives one that is killed.
     other_answers: Sequence[str] = ()  # accepted as well as `answer`

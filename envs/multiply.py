@@ -9,7 +9,7 @@ from verbatim.data.rows import find
 
 
 class Multiply(Env):
-    """A right answer earns 1 on the first try, 1/2 on the second, and so on until --max-turns."""
+    """A multiplication. A right answer earns 1 on the first try, 1/2 on the second, and so on until --max-turns."""
 
     @classmethod
     def tasks(cls, split: str) -> list[Row]:

@@ -23,7 +23,7 @@ def _dataset(name: str, size: int, config_json: str) -> Any:
 
 
 class ReasoningGym(Env):
-    """`name` is the data set, `size` the number of puzzles to generate, and `config` its own settings."""
+    """A puzzle from the data set `name`. `size` is the number of puzzles to generate, and `config` its own settings."""
 
     def __init__(self, name: str, size: int = 5000, config: dict[str, Any] | None = None) -> None:
         self.dataset = _dataset(name, size, json.dumps(config or {}))

@@ -89,7 +89,7 @@ class FunctionLog:
 
 
 def trl_arguments(task: Row, text: str) -> dict[str, Any]:
-    """A batch of one. As in TRL, the completion is a list of messages if the prompt is."""
+    """TRL's arguments for a batch of one. As in TRL, the completion is a list of messages if the prompt is."""
     prompt = _trl_prompt(task)
     completion: str | list[Message] = text
     if not isinstance(prompt, str):
@@ -139,7 +139,7 @@ def verl_arguments(task: Row, text: str) -> dict[str, Any]:
 
 
 def verl_batch(completions: list[Completion]) -> dict[str, Any]:
-    """verl's batch manager passes a list of each argument, under its name in the plural."""
+    """The arguments of verl's batch manager: a list of each of `verl_arguments`, under its name in the plural."""
     arguments: dict[str, Any] = {}
     for completion in completions:
         for name, value in verl_arguments(copy.deepcopy(completion.task), completion.text).items():
@@ -148,7 +148,7 @@ def verl_batch(completions: list[Completion]) -> dict[str, Any]:
 
 
 def openrlhf_batch(completions: list[Completion]) -> dict[str, Any]:
-    """A query is the prompt, as the chat template rendered it, with the reply directly after it."""
+    """OpenRLHF's arguments. A query is the prompt, as the chat template rendered it, and then the reply."""
     queries = []
     prompts = []
     labels = []
@@ -228,7 +228,10 @@ class Scorer:
             try:
                 return [*await self._call(completions, settings)]
             except _WrittenForOne:
-                self._go_one_at_a_time()
+                if not self._takes_one_at_a_time:  # Another group may have found that out meanwhile.
+                    note = f"note: {self.name} scores only one completion of a group, so it now gets one at a time."
+                    print(note, file=sys.stderr)
+                self._takes_one_at_a_time = True
 
         async def score_one(completion: Completion) -> Score | Exception:
             try:
@@ -238,12 +241,6 @@ class Scorer:
             return score
 
         return await asyncio.gather(*map(score_one, completions))
-
-    def _go_one_at_a_time(self) -> None:
-        if not self._takes_one_at_a_time:
-            note = f"note: {self.name} scores only one completion of a group, so it now gets one at a time."
-            print(note, file=sys.stderr)
-        self._takes_one_at_a_time = True
 
     def _read_signature(self, function: Callable[..., Any]) -> None:
         try:
@@ -282,17 +279,13 @@ class Scorer:
             offered = verl_batch(completions)
         else:
             offered = openrlhf_batch(completions)
-            offered |= self._other_names(offered)
+            # OpenRLHF passes its arguments by place, and its users often call the third "answers".
+            if "answers" in self.named and "labels" not in self.named:
+                offered["answers"] = offered["labels"]
         arguments = {name: value for name, value in (offered | settings.options).items() if self.takes(name)}
         if MESSAGES_SWITCH not in self.named:
             arguments.pop(MESSAGES_SWITCH, None)
         return _Job(arguments, log)
-
-    def _other_names(self, offered: dict[str, Any]) -> dict[str, Any]:
-        """OpenRLHF passes its arguments by place, and its users often call the third "answers"."""
-        if "answers" in self.named and "labels" not in self.named:
-            return {"answers": offered["labels"]}
-        return {}
 
     async def _call(self, completions: list[Completion], settings: ScoringSettings) -> list[Score]:
         count = len(completions)
@@ -365,7 +358,7 @@ class Scorer:
 
 
 def _log_on_each(scores: list[Score], name: str, values: Any) -> None:
-    """`values` is one for each completion, or one for them all."""
+    """Log a value on each score. `values` has one for each completion, or one for them all."""
     if not isinstance(values, list):
         values = [values]
     if len(values) == 1:
@@ -401,7 +394,7 @@ class _Job:
 
 
 def _plain(value: Any) -> Any:
-    """Tensors, arrays, tuples and generators become lists and Python numbers."""
+    """The value with its tensors, arrays, tuples and generators turned into lists and Python numbers."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -469,7 +462,8 @@ class _RewardFunctions(Env):
         prompt_of(task)  # This checks the images and other media too, even in a column that a function names.
         # verl's rows may leave it empty, but a row with no such column would score 0 in silence.
         needs_answer = any(_ANSWER_ARGUMENTS.get(scorer.style) in scorer.required for scorer in cls.scorers)
-        if needs_answer and not _has_answer_column(task):
+        has_answer_column = any(column.partition(".")[0] in task for column in ANSWER_COLUMNS)
+        if needs_answer and not has_answer_column:
             answer_of(task)  # It raises the error that lists the columns.
 
     @classmethod
@@ -528,7 +522,7 @@ class _RewardFunctions(Env):
 
     @classmethod
     def _has_own_methods(cls) -> bool:
-        """A subclass may change the task in its `reset`, or use the reward in its `step`. No group would see that."""
+        """Whether a subclass has its own `reset` or `step`. No group would see what they do to a task or reward."""
         return cls.reset is not _RewardFunctions.reset or cls.step is not _RewardFunctions.step
 
     @classmethod
@@ -546,7 +540,7 @@ class _RewardFunctions(Env):
     async def _score(
         self, completions: list[Completion], settings: ScoringSettings, weights: Sequence[float] | None
     ) -> list[Step | Exception]:
-        """As in TRL, the sync functions run in their order, and then the async ones run together."""
+        """A step for each completion. As in TRL, sync functions run in order, and then the async ones together."""
         scores = {}  # [completions] for each scorer
         for scorer in self.scorers:
             if not scorer.is_async:
@@ -588,7 +582,7 @@ def _weighted_sum(scores: dict[str, Score | Exception], weights: Sequence[float]
 
 
 def _distinct_names(scorers: list[Scorer]) -> list[str]:
-    """The names under which they are logged. Two partials of one function have the same name."""
+    """The names under which the scorers are logged. Two partials of one function have the same name."""
     names: list[str] = []
     for place, scorer in enumerate(scorers, start=1):
         if scorer.name in names or (scorer.name == "reward" and len(scorers) > 1):  # The sum is logged as "reward".
@@ -596,7 +590,3 @@ def _distinct_names(scorers: list[Scorer]) -> list[str]:
         else:
             names.append(scorer.name)
     return names
-
-
-def _has_answer_column(task: Row) -> bool:
-    return any(column.partition(".")[0] in task for column in ANSWER_COLUMNS)

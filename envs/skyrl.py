@@ -11,7 +11,7 @@ from verbatim.data.rows import find, prompt_of
 
 
 class SkyrlGym(Env):
-    """A row's "env_class" picks the env. `env_config` is its section of SkyRL's configuration."""
+    """The SkyRL env that a row's "env_class" names. `env_config` is its section of SkyRL's configuration."""
 
     def __init__(self, env_config: dict[str, Any] | None = None, max_turns: int | None = None) -> None:
         self.config = OmegaConf.create(env_config or {})

@@ -13,7 +13,7 @@ from verbatim.user_error import UserError
 
 CACHED_TOOLS = 256  # bounded, since a tool that is a closure keeps its episode's env alive
 
-in_worker = False  # It is true in a worker process.
+in_worker = False  # Whether this is a worker process.
 
 
 def tool_schema(tool: Callable[..., Any] | dict[str, Any]) -> dict[str, Any]:
@@ -104,7 +104,7 @@ def _total(parts: Mapping[str, Any], method: str = "score") -> Any:
 
 
 class ToolEnv(Env):
-    """Set `tools`, and write `reset` and `score`. The first reply without a tool call ends the episode."""
+    """An env of tools: set `tools`, and write `reset` and `score`. The first reply without a call ends the episode."""
 
     max_result_chars = 8000
     _calls = 0

@@ -68,7 +68,7 @@ class _ScriptedEngine(Engine):
 
 
 class _Remote(AgentEnv):
-    """It hands its endpoint to the agents' process, and ends when that does."""
+    """An agent that hands its endpoint to the agents' process, and ends when that does."""
 
     def __init__(self, process: "subprocess.Popen[str]") -> None:
         self._process = process

@@ -120,7 +120,7 @@ class _ScriptedEngine(Engine):
 
 
 class _OneOfEight:
-    """It stands in for `Ranks`. Nothing is sent, but episodes are pickled and unpickled as if they were."""
+    """A stand-in for `Ranks`. Nothing is sent, but episodes are pickled and unpickled as if they were."""
 
     count = _RANKS
     rank = 0

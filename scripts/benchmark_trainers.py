@@ -18,6 +18,7 @@ from typing import Any
 from envs import Env, Limits, Message, Reply, Step
 from envs.base import Row
 from verbatim.data.files import Rows
+from verbatim.data.tasks import batch_positions
 
 Measured = dict[str, float]
 KV_CACHE_GIB = 0.25
@@ -37,7 +38,7 @@ class Workload:
 
 
 def reward(text: str) -> float:
-    """It never ties, so that no trainer can skip a group."""
+    """A reward that never ties, so that no trainer can skip a group."""
     return zlib.crc32(text.encode()) / 2**32 + random.random() / 1000
 
 
@@ -156,8 +157,6 @@ def _our_flags(args: Any, workload: Workload, data: str, out: str) -> list[str]:
 
 
 def _rows_in_our_order(data: str, workload: Workload, step_count: int) -> list[Row]:
-    from verbatim.data.tasks import batch_positions
-
     rows = Rows(data)
     ordered = []
     for step in range(1, step_count + 1):

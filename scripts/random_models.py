@@ -98,7 +98,7 @@ def shrunk(shape: dict[str, Any]) -> dict[str, Any]:
 
 
 def save_random_model(folder: Path, shape: dict[str, Any], device: torch.device) -> Path:
-    """It is drawn on `device`, since a CPU takes a minute to draw a large one."""
+    """Save a model with random weights. They are drawn on `device`, since a CPU takes a minute to draw many."""
     tokenizer = _byte_tokenizer()
     end_id = tokenizer.eos_token_id
     config = AutoConfig.for_model(**shape, bos_token_id=None, eos_token_id=end_id, pad_token_id=end_id)

@@ -58,7 +58,7 @@ def token_spans(episode: Episode) -> list[dict[str, Any]]:
 
 
 def spread(files: list[Path], count: int) -> list[Path]:
-    """At most `count`, evenly spaced back from the last."""
+    """At most `count` of the files, evenly spaced back from the last."""
     if count < 0 or count >= len(files):
         return files
     last = len(files) - 1
@@ -79,7 +79,7 @@ def _shown_episode(episode: Episode) -> dict[str, Any]:
 
 
 def _episodes_in(file: Path) -> Iterator[Episode]:
-    """One at a time, since every turn of a line holds its whole prompt."""
+    """A file's episodes, one at a time, since every turn of a line holds its whole prompt."""
     try:
         with file.open() as lines:
             for line in lines:

@@ -30,13 +30,13 @@ _SOME_LEFT_OUT = Use("not known", "Not known to be trained: the step left some e
 
 
 def without_ids(episode: Episode) -> Episode:
-    """It keeps all that this file reads, and little else, so that a whole step of long episodes fits in memory."""
+    """The episode without its ids and log-probs, so that a whole step of long episodes fits in memory."""
     turns = [replace(turn, prompt_ids=[], sampled_ids=[], logprobs=[]) for turn in episode.turns]
     return replace(episode, turns=turns)
 
 
 def uses_in_step(episodes: list[Episode], flags: dict[str, Any], row: dict[str, Any]) -> list[Use]:
-    """One for each episode that the step logged. `row` has the step's metrics, and is empty if it has none yet."""
+    """The use of each episode that a step logged. `row` has the step's metrics, and is empty if it has none yet."""
     kept_groups = _kept_groups(episodes, flags, row)
     return [_use(episode, flags, row, kept_groups) for episode in episodes]
 

@@ -13,7 +13,7 @@ _THUMBNAIL_SIZE = (320, 320)
 
 
 def picture_hashes(episode: dict[str, Any]) -> set[str]:
-    """A name that is no hash is left out, so that it never becomes a path."""
+    """The hashes of an episode's pictures. A name that is no hash is left out, so that it never becomes a path."""
     hashes = set()
     for message in episode["messages"]:
         content = message.get("content")
@@ -28,7 +28,7 @@ def picture_hashes(episode: dict[str, Any]) -> set[str]:
 
 
 def read_picture(run: Path, name: str) -> dict[str, str]:
-    """It has either `src`, a data URL, or `problem`, a sentence that the page shows in its place."""
+    """A picture for the page: either `src`, a data URL, or `problem`, a sentence to show in its place."""
     for suffix in ("png", "jpg"):
         file = run / "images" / f"{name}.{suffix}"
         if file.is_file():

@@ -7,6 +7,8 @@ from typing import Any
 from report_pictures import picture_hashes
 from report_tokens import token_ids
 
+from verbatim.run.folder import has_evaluation
+
 _NOT_SHOWN = ("tools", "prompt", "ids")  # Of an episode or a turn. The page draws a turn from its pieces.
 
 
@@ -67,8 +69,7 @@ def _thinned(rows: list[dict[str, Any]], stride: int) -> list[dict[str, Any]]:
     kept = []
     for index, row in enumerate(rows):
         is_at_an_end = index in (0, 1, len(rows) - 1)
-        is_evaluation = "eval/reward" in row or "eval/loss" in row
-        if index % stride == 0 or is_at_an_end or is_evaluation or None in row.values():
+        if index % stride == 0 or is_at_an_end or has_evaluation(row) or None in row.values():
             kept.append(row)
     return kept
 

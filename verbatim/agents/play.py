@@ -1,4 +1,4 @@
-"""An episode whose env is an agent. It is one more kind of `play`, for the same scheduler. Start at `play_agent`."""
+"""Playing an episode whose env is an agent, on the same scheduler as any other. Start at `play_agent`."""
 
 import copy
 import time
@@ -114,7 +114,7 @@ class _Sampling:
     """A call whose replies are with the engine."""
 
     call: ModelCall
-    asked: PendingCall
+    pending: PendingCall
     messages: list[Message]
     seeds: dict[int, int] = field(default_factory=dict)  # By the number of each request.
     turns: dict[int, Turn] = field(default_factory=dict)
@@ -127,8 +127,8 @@ class AgentSession:
         self, key: tuple[Any, ...], line: CallQueue, record: CallHistory, template: Any, settings: RolloutConfig
     ) -> None:
         self._key = key
-        self._line = line
-        self._record = record
+        self._queue = line
+        self._history = record
         self._template = template
         self._settings = settings
         self._sampling: dict[int, _Sampling] = {}  # By the number of each request.
@@ -138,9 +138,7 @@ class AgentSession:
         self._calls = 0
         self._parallel_calls = 0
         self._ignored_settings = 0
-        self._surplus: list[
-            tuple[PendingCall, Refusal]
-        ] = []  # Calls beyond --max-turns that have not been told so yet.
+        self._surplus: list[tuple[PendingCall, Refusal]] = []  # Calls beyond --max-turns, not yet told so.
         self.limit: Refusal | None = None  # It is set while the newest call is one that a limit refused.
         self.full_contexts: list[Refusal] = []  # Each refusal of a call that was too long.
 
@@ -148,18 +146,18 @@ class AgentSession:
         """The requests for the calls that have arrived. A call that cannot be sampled is refused here."""
         requests: dict[int, Request] = {}
         max_turns = self._settings.max_turns
-        for call, asked in self._line.take():
+        for call, pending in self._queue.take():
             if self._calls >= max_turns:
                 self.limit = Refusal(f"the episode has made all {max_turns} calls of --max-turns.", "max_turns")
-                self._surplus.append((asked, self.limit))
+                self._surplus.append((pending, self.limit))
                 continue
             try:
-                requests |= self._start(call, asked)
+                requests |= self._start(call, pending)
             except Refusal as refusal:
-                self._line.answer(asked, refusal)
+                self._queue.answer(pending, refusal)
         # That refusal may end the agent. It waits for the calls within the limit, which would otherwise be lost.
         while self._surplus and not self._sampling:
-            self._line.answer(*self._surplus.pop())
+            self._queue.answer(*self._surplus.pop())
         return requests
 
     def finish_calls(self, turns: dict[int, Turn]) -> None:
@@ -173,13 +171,13 @@ class AgentSession:
         return {
             "endpoint_calls": self._calls,
             "endpoint_parallel_calls": self._parallel_calls,
-            "endpoint_retries": self._line.retries,
+            "endpoint_retries": self._queue.retries,
             "endpoint_ignored_settings": self._ignored_settings,
-            "endpoint_changed_replies": self._record.changed_replies,
-            "endpoint_branch_tokens": self._record.branch_tokens,
+            "endpoint_changed_replies": self._history.changed_replies,
+            "endpoint_branch_tokens": self._history.branch_tokens,
         }
 
-    def _start(self, call: ModelCall, asked: PendingCall) -> dict[int, Request]:
+    def _start(self, call: ModelCall, pending: PendingCall) -> dict[int, Request]:
         settings = self._settings
         messages = self._with_pictures([*call.instructions, *self._earlier_messages(call), *call.messages])
         prompt = self._prompt(call, messages)
@@ -189,13 +187,13 @@ class AgentSession:
             self.full_contexts.append(self.limit)
             raise self.limit
         self._count(call)
-        self._record.count_branch(messages, to_bytes(prompt))
+        self._history.count_branch(messages, to_bytes(prompt))
 
         max_tokens = min(call.max_tokens or settings.max_turn_tokens, settings.max_turn_tokens, room)
         # A seed comes from what is asked, and not from when, so the order of calls in parallel does not change it.
         images = getattr(prompt, "images", ())
         identity = content_hash([len(prompt), hash_ids(prompt), max_tokens, call.stop, call.samples, *images])
-        sampling = _Sampling(call, asked, messages)
+        sampling = _Sampling(call, pending, messages)
         requests = {}
         for _ in range(call.samples):
             number = self._draws.total()
@@ -214,7 +212,7 @@ class AgentSession:
         if call.previous_answer not in self._answers:
             raise Refusal("this episode has no such response.", "previous_response_not_found", "previous_response_id")
         turn_number, instruction_count = self._answers[call.previous_answer]
-        return self._record.messages_through(turn_number)[instruction_count:]
+        return self._history.messages_through(turn_number)[instruction_count:]
 
     def _with_pictures(self, messages: list[Message]) -> list[Message]:
         if not image_sources(messages):
@@ -222,12 +220,12 @@ class AgentSession:
         from verbatim.images.pictures import with_pictures
 
         try:
-            return with_pictures(messages, self._record.all_messages())
+            return with_pictures(messages, self._history.all_messages())
         except UserError as error:
             raise Refusal(str(error), "invalid_image", param="messages") from None
 
     def _prompt(self, call: ModelCall, messages: list[Message]) -> list[int]:
-        """A last message of the assistant's is a finished one here, as it is for OpenAI."""
+        """The ids of a call's prompt. A last message of the assistant's is a finished one here, as it is for OpenAI."""
         try:
             if call.tools:
                 self._template.checked_tool_format()
@@ -256,11 +254,11 @@ class AgentSession:
         seeds = list(sampling.seeds.values())
         choices = [self._choice(turn, call, seed) for turn, seed in zip(turns, seeds, strict=True)]
         answer = Answer(f"{seeds[0]:016x}", int(time.time()), len(turns[0].prompt_ids), choices)
-        if not self._line.answer(sampling.asked, answer):
+        if not self._queue.answer(sampling.pending, answer):
             return  # The agent has ended without it, so it had no part in the reward.
         self._answers[answer.id] = (self._turn_count, len(call.instructions))
         for turn, choice in zip(turns, choices, strict=True):
-            self._record.add(turn, sampling.messages, call.tools, choice.message)
+            self._history.add(turn, sampling.messages, call.tools, choice.message)
             self._turn_count += 1
 
     def _choice(self, turn: Turn, call: ModelCall, seed: int) -> Choice:
@@ -294,7 +292,7 @@ def _as_message(reply: Reply, stop_strings: list[str], seed: int) -> Message:
 
 
 def _context_is_full(limit: int, length: int) -> Refusal:
-    """Agent libraries know this error by its code, or by these words of its message."""
+    """The refusal of a prompt that is too long. Agent libraries know it by its code, or by these very words."""
     message = f"This model's maximum context length is {limit} tokens. However, your messages have {length} tokens."
     return Refusal(message, "context_length_exceeded", param="messages")
 
@@ -321,23 +319,23 @@ def play_agent(job: Job, episode: Episode, worker: EnvWorker, template: Any, set
         episode.stop_reason = "context"
         return
 
-    line = CallQueue()
-    record = CallHistory(episode)
-    session = AgentSession(job.key, line, record, template, settings)
+    queue = CallQueue()
+    history = CallHistory(episode)
+    session = AgentSession(job.key, queue, history, template, settings)
 
     def run(endpoint: Endpoint) -> Any:
-        line.clock = current_call.get() or line.clock
+        queue.clock = current_call.get() or queue.clock
         return env.run(copy.deepcopy(job.task.row), endpoint)
 
     try:
-        with server.opened(line) as endpoint:
+        with server.opened(queue) as endpoint:
             running = worker.call(lambda: run(endpoint))
-            running.add_done_callback(lambda _: line.close())
+            running.add_done_callback(lambda _: queue.close())
             while not running.done():
-                turns = yield AnyOf(session.start_calls(), line.wakeup())
+                turns = yield AnyOf(session.start_calls(), queue.wakeup())
                 session.finish_calls(turns)
     finally:
-        record.finish()
+        history.finish()
         episode.metrics |= session.metrics()
     _conclude(episode, session, running)
 

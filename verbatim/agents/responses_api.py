@@ -56,7 +56,7 @@ def read_call(body: dict[str, Any]) -> ModelCall:
 
 
 def with_items_filled_in(body: dict[str, Any], answers: Callable[[], list[Answer]]) -> dict[str, Any]:
-    """A client may send only the id of an item that it was given, as Vercel's AI SDK does."""
+    """The request with each reference replaced by its item. Vercel's AI SDK, for one, sends only an item's id."""
     items = body.get("input")
     if not isinstance(items, list) or not any(map(_is_reference, items)):
         return body
@@ -73,7 +73,7 @@ def with_items_filled_in(body: dict[str, Any], answers: Callable[[], list[Answer
 
 
 def _is_reference(item: Any) -> bool:
-    """The API lets a reference leave out its type."""
+    """Whether an item only names an earlier one. The API lets such a reference leave out its type."""
     return isinstance(item, dict) and (item.get("type") == "item_reference" or set(item) - {"type"} == {"id"})
 
 
@@ -83,7 +83,7 @@ def _as_chat_tool(tool: Item) -> Item:
 
 
 def _as_messages(items: list[Item]) -> list[Message]:
-    """One reply is several items: its reasoning, its text, and then its calls."""
+    """The items as chat messages. One reply is several items: its reasoning, its text, and then its calls."""
     messages: list[Message] = []
     for item in items:
         kind = item.get("type") or "message"

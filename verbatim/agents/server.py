@@ -25,6 +25,9 @@ from verbatim.user_error import UserError
 from verbatim.workers.processes import _allow_many_open_files
 from verbatim.workers.threads import EnvCall, loop_on_thread
 
+MAX_REQUEST_BYTES = 16 * 2**20
+_BACKLOG = 4096  # All of a step's agents connect at once.
+
 
 def episode_over() -> Refusal:
     return Refusal("the API key belongs to no episode that is under way.", "invalid_api_key", status=401)
@@ -46,34 +49,34 @@ class CallQueue:
         self.clock = EnvCall()  # It times the agent, and is paused while a call waits.
         self.retries = 0
         self._lock = threading.Lock()
-        self._asked: dict[bytes, list[PendingCall]] = {}  # By a digest of the request.
+        self._calls: dict[bytes, list[PendingCall]] = {}  # By a digest of the request.
         self._inbox: list[tuple[ModelCall, PendingCall]] = []
         self._wakeup: Future[None] = Future()
         self._is_closed = False
 
     def ask(self, call: ModelCall, digest: bytes, is_retry: bool) -> PendingCall:
-        """An equal request is a new sample, unless it is marked as a retry or the first one's client gave up."""
+        """Queue a call. An equal request is a new sample, unless it is marked as a retry or the first was abandoned."""
         with self._lock:
             if self._is_closed:
                 raise episode_over()
-            earlier = self._asked.setdefault(digest, [])
-            repeated = [asked for asked in earlier if asked.was_abandoned]
+            earlier = self._calls.setdefault(digest, [])
+            repeated = [pending for pending in earlier if pending.was_abandoned]
             if is_retry:
                 repeated = repeated or earlier[-1:]
             if repeated:
                 self.retries += 1
                 repeated[0].was_abandoned = False
                 return repeated[0]
-            asked = PendingCall()
-            earlier.append(asked)
-            self._inbox.append((call, asked))
+            pending = PendingCall()
+            earlier.append(pending)
+            self._inbox.append((call, pending))
             self._wake()
-            return asked
+            return pending
 
     def answers(self) -> list[Answer]:
-        """All that the agent has been given so far."""
+        """The answers that the agent has been given so far."""
         with self._lock:
-            outcomes = [asked.outcome for same in self._asked.values() for asked in same]
+            outcomes = [pending.outcome for same in self._calls.values() for pending in same]
         results = [outcome.result() for outcome in outcomes if outcome.done()]
         return [result for result in results if isinstance(result, Answer)]
 
@@ -84,7 +87,7 @@ class CallQueue:
             return taken
 
     def wakeup(self) -> Future[None]:
-        """It is done as soon as there is a call to take, or the queue is closed."""
+        """A future that is done as soon as there is a call to take, or the queue is closed."""
         with self._lock:
             if self._wakeup.done() and not self._inbox and not self._is_closed:
                 self._wakeup = Future()
@@ -95,14 +98,14 @@ class CallQueue:
         with self._lock:
             self._is_closed = True
             self._inbox = []
-            for same in self._asked.values():
-                for asked in same:
-                    if not asked.outcome.done():
-                        asked.outcome.set_result(episode_over())
+            for same in self._calls.values():
+                for pending in same:
+                    if not pending.outcome.done():
+                        pending.outcome.set_result(episode_over())
             self._wake()
 
     def answer(self, asked: PendingCall, outcome: Answer | Refusal) -> bool:
-        """Returns whether it came in time."""
+        """Give a call its outcome. Returns whether that came before the queue was closed."""
         with self._lock:
             if self._is_closed:
                 return False
@@ -114,9 +117,9 @@ class CallQueue:
             self._wakeup.set_result(None)
 
 
-MAX_REQUEST_BYTES = 16 * 2**20
-_BACKLOG = 4096  # All of a step's agents connect at once.
-_LINE = web.RequestKey("line", CallQueue)
+# ---- The server, which finds a request's queue by its API key ----
+
+_QUEUE = web.RequestKey("queue", CallQueue)
 
 
 @cache
@@ -128,7 +131,7 @@ class Server:
     """The endpoint. A request's API key says which episode's queue it joins."""
 
     def __init__(self, host: str) -> None:
-        self._lines: dict[str, CallQueue] = {}  # By key.
+        self._queues: dict[str, CallQueue] = {}  # By key.
         _allow_many_open_files()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -144,12 +147,12 @@ class Server:
 
     @contextmanager
     def opened(self, line: CallQueue) -> Iterator[Endpoint]:
-        """The queue's key is accepted for as long as this lasts."""
-        self._lines[line.key] = line
+        """The endpoint of one episode. The queue's key is accepted for as long as this lasts."""
+        self._queues[line.key] = line
         try:
             yield Endpoint(self.base_url, line.key, MODEL_NAME)
         finally:
-            del self._lines[line.key]
+            del self._queues[line.key]
             line.close()
 
     async def _listen(self, listener: socket.socket) -> None:
@@ -169,10 +172,10 @@ class Server:
         """Checks the key before the body is read, and gives each error OpenAI's shape."""
         try:
             _, _, key = request.headers.get("Authorization", "").partition(" ")
-            line = self._lines.get(key)
-            if line is None:
+            queue = self._queues.get(key)
+            if queue is None:
                 raise episode_over()
-            request[_LINE] = line
+            request[_QUEUE] = queue
             return await handler(request)
         except Refusal as error:
             refusal = error
@@ -186,7 +189,7 @@ class Server:
 
 
 async def _answer(api: ModuleType, request: web.Request) -> web.Response:
-    line = request[_LINE]
+    queue = request[_QUEUE]
     data = await request.read()
     try:
         # A tool may have printed the agent's variables. The key must not reach a prompt, since prompts are logged.
@@ -196,18 +199,18 @@ async def _answer(api: ModuleType, request: web.Request) -> web.Response:
     if not isinstance(body, dict):
         raise Refusal("the request must be a JSON object.")
     if api is responses_api:
-        body = responses_api.with_items_filled_in(body, line.answers)
+        body = responses_api.with_items_filled_in(body, queue.answers)
 
     # OpenAI's clients number their tries. Others may name each request, and send that name again.
     request_name = request.headers.get("Idempotency-Key", "")
     is_retry = bool(request_name) or request.headers.get("x-stainless-retry-count", "0") != "0"
     digest = hashlib.sha256(f"{request.path} {request_name!r} ".encode() + data).digest()
-    asked = line.ask(api.read_call(body), digest, is_retry)
+    pending = queue.ask(api.read_call(body), digest, is_retry)
     try:
-        with line.clock.paused():
-            outcome = await asyncio.shield(asyncio.wrap_future(asked.outcome))
+        with queue.clock.paused():
+            outcome = await asyncio.shield(asyncio.wrap_future(pending.outcome))
     except asyncio.CancelledError:
-        asked.was_abandoned = True
+        pending.was_abandoned = True
         raise
     if isinstance(outcome, Refusal):
         raise outcome
@@ -217,7 +220,7 @@ async def _answer(api: ModuleType, request: web.Request) -> web.Response:
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
-    """The error about a request that is not valid HTTP may quote its key. The client is sent that error anyway."""
+    """Whether to log an error. One about invalid HTTP may quote the request's key, and its client is sent it anyway."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 

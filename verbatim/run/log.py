@@ -18,7 +18,7 @@ from envs.base import image_sources
 from episode import Episode
 from verbatim.console import say
 from verbatim.ranks import Ranks
-from verbatim.run.folder import RunFolder, append_whole, files_by_step, read_metrics, write_atomically
+from verbatim.run.folder import RunFolder, append_whole, files_by_step, has_evaluation, read_metrics, write_atomically
 from verbatim.run.metrics import grouped
 from verbatim.run.shared_flags import completed
 from verbatim.user_error import first_line
@@ -63,7 +63,7 @@ def timed(metrics: dict[str, float], phase: str) -> Iterator[None]:
 
 
 class RunLog:
-    """Only rank 0 writes. Whatever was logged after `done`, the step that the run resumes from, is dropped.
+    """A run's log, which only rank 0 writes. What was logged after `done`, the step that it resumes from, is dropped.
 
     Making one is the first change to a run's folder, so do it after all that could refuse a resume.
     """
@@ -87,9 +87,8 @@ class RunLog:
                 say(f"resuming {folder.typed_path} after step {done}")
             else:
                 say(f"writing to {folder.typed_path}")
-        last_row = self.rows.get(done, {})
-        # Whether step `done` has had its evaluation. One that failed has logged no score.
-        self.evaluated = ranks.on_main(lambda: "eval/reward" in last_row or "eval/loss" in last_row)
+        # Whether step `done` has had its evaluation.
+        self.evaluated = ranks.on_main(lambda: has_evaluation(self.rows.get(done, {})))
 
     def __enter__(self) -> "RunLog":
         return self
@@ -101,7 +100,7 @@ class RunLog:
             self.wandb.finish(failed=error_type is not None)
 
     def start_bar(self) -> None:
-        """Call this as the first step begins, since the bar's rate counts from here."""
+        """Show the progress bar. Call this as the first step begins, since the bar's rate counts from here."""
         if self.path:
             self.bar = tqdm(total=self.steps, initial=self.done, unit="step", disable=None, leave=False)
 
@@ -112,7 +111,7 @@ class RunLog:
         episodes: Sequence[Episode] = (),
         eval_episodes: Sequence[Episode] = (),
     ) -> None:
-        """A second call for a step adds to its row."""
+        """Log a step's metrics and episodes. A second call for a step adds to its row."""
         say(self._console_line(step, metrics))
         if not self.path:
             return
@@ -162,7 +161,7 @@ class RunLog:
                     file.unlink()
 
     def _write_row(self, step: int, row: dict[str, Any]) -> None:
-        """The row reaches the disk before any checkpoint of its step."""
+        """Write a step's row, and flush it, so that it reaches the disk before any checkpoint of its step."""
         assert self.path
         if step in self.rows:
             self._replace_rows(self.rows | {step: self.rows[step] | row})
@@ -185,7 +184,7 @@ class RunLog:
         return kept
 
     def _write_images(self, episodes: Sequence[Episode]) -> None:
-        """Each is stored once, under the hash that episode files name it by."""
+        """Store each of the episodes' pictures once, under the hash that episode files name it by."""
         assert self.path
         for episode in episodes:
             for picture in pictures_of(episode):
@@ -195,6 +194,11 @@ class RunLog:
                     partial_file = file.with_name(f".{file.name}.partial")
                     partial_file.write_bytes(picture.data)
                     partial_file.replace(file)
+
+
+def pictures_of(episode: Episode) -> list[Any]:
+    """The pictures that an episode holds whole. One that was read from a file has only their hashes."""
+    return [source for source in image_sources(episode.messages) if hasattr(source, "file_name")]
 
 
 def _episode_lines(episodes: Sequence[Episode]) -> Iterator[str]:
@@ -211,7 +215,7 @@ _EXTREMES = 3
 
 
 def spread_of(episodes: Sequence[Episode], limit: int) -> Sequence[Episode]:
-    """The worst, the best and one that failed, and then one each from tasks that are evenly spaced.
+    """At most `limit` episodes: the worst, the best, one that failed, and then one each from evenly spaced tasks.
 
     The tasks do not depend on the rewards, so each evaluation logs the same ones. A negative limit keeps all.
     """
@@ -234,11 +238,6 @@ def spread_of(episodes: Sequence[Episode], limit: int) -> Sequence[Episode]:
 
 TABLE_EPISODES = 8
 TIMEOUT_SECONDS = 30
-
-
-def pictures_of(episode: Episode) -> list[Any]:
-    """Those that it holds whole. An episode that was read from a file has only their hashes."""
-    return [source for source in image_sources(episode.messages) if hasattr(source, "file_name")]
 
 
 class WandbLog:

@@ -27,7 +27,7 @@ def is_tied(group: list[Episode]) -> bool:
 
 
 def summarise(episodes: list[Episode]) -> dict[str, float]:
-    """Failed and skipped episodes are counted, and are in no average of rewards or lengths."""
+    """The metrics of a step's episodes. Failed and skipped ones are counted, but are in no mean reward or length."""
     usable = [episode for episode in episodes if episode.usable]
     turns = [turn for episode in usable for turn in episode.turns]
     metrics: dict[str, float] = {
@@ -71,7 +71,7 @@ def _by_env(episodes: list[Episode]) -> dict[str, list[Episode]]:
 
 
 def _by_source(episodes: list[Episode]) -> dict[str, list[Episode]]:
-    """It is empty unless there are several sources."""
+    """The episodes of each source, or nothing unless there are several sources."""
     return grouped((episode for episode in episodes if episode.source), lambda episode: episode.source)
 
 
@@ -91,7 +91,7 @@ def _env_means(episodes: list[Episode]) -> dict[str, float]:
 
 
 def _mean_of_any_size(values: list[float]) -> float:
-    """Rewards have a limit, but an env's metrics may be so large that their sum is no float."""
+    """The mean, even of values whose sum is too large for a float. Only rewards have a limit, not an env's metrics."""
     try:
         return fmean(values)
     except OverflowError:
@@ -99,7 +99,7 @@ def _mean_of_any_size(values: list[float]) -> float:
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The unbiased estimate of Chen et al., 2021 (arXiv:2107.03374)."""
+    """The chance that one of k samples passes, by the unbiased estimate of Chen et al., 2021 (arXiv:2107.03374)."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
@@ -152,7 +152,7 @@ class TieWatch:
         self._steps_in_a_row = 0
 
     def note(self, metrics: dict[str, float]) -> None:
-        """Call it with each step's metrics. It warns once for each stretch of steps in which every group is tied."""
+        """Take a step's metrics, and warn once for each stretch of steps in which every group is tied."""
         if metrics.get("reward/tied_groups") != 1:
             self._steps_in_a_row = 0
             return

@@ -69,7 +69,7 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message} (see --help)\n")
 
     def _refuse_non_finite(self, parsed: argparse.Namespace) -> None:
-        """This covers every flag, whatever its type, and so also those that a fork adds."""
+        """Refuse inf and nan in every flag, whatever its type, and so also in those that a fork adds."""
         for name, value in vars(parsed).items():
             if is_finite(value) or value is self.get_default(name):
                 continue
@@ -79,7 +79,7 @@ class Parser(argparse.ArgumentParser):
 
     @cached_property
     def _plain_defaults(self) -> dict[str, Any]:
-        """The first parse reads these, before a preset replaces some of them."""
+        """The defaults as the first parse finds them, before a preset replaces some."""
         return {action.dest: action.default for action in self._actions}
 
 
@@ -92,6 +92,20 @@ class Formatter(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsH
         if action.default is None:
             return action.help  # It says in words what happens without the flag.
         return super()._get_help_string(action)
+
+
+def make_parser(description: str | None) -> Parser:
+    parser = Parser(
+        description=description,
+        epilog="@FILE reads flags from a file, as they would be typed here. In it, # starts a comment.",
+        formatter_class=Formatter,
+        allow_abbrev=False,
+    )
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # Before Python 3.14, -1e-05 is taken for a flag.
+    return parser
+
+
+# ---- The values that flags take ----
 
 
 def is_finite(value: Any) -> bool:
@@ -113,17 +127,6 @@ class Sources(argparse.Action):
         if getattr(namespace, self.dest) is not None:
             parser._notes.add(f"{flag} was given again, and only the last counts. To use several, write {flag} A B.")
         setattr(namespace, self.dest, values[0] if len(values) == 1 else values)
-
-
-def make_parser(description: str | None) -> Parser:
-    parser = Parser(
-        description=description,
-        epilog="@FILE reads flags from a file, as they would be typed here. In it, # starts a comment.",
-        formatter_class=Formatter,
-        allow_abbrev=False,
-    )
-    parser._negative_number_matcher = re.compile(r"-\.?\d")  # Before Python 3.14, -1e-05 is taken for a flag.
-    return parser
 
 
 def bounded(kind: type, low: float, high: float = math.inf, above: bool = False) -> Callable[[str], Any]:
@@ -163,7 +166,7 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def _as_python_writes_it(text: str) -> Any:
-    """A wandb sweep passes an object as its repr."""
+    """The value of a Python literal, or None. A wandb sweep passes an object as its repr."""
     try:
         return json.loads(json.dumps(ast.literal_eval(text)))
     except (ValueError, SyntaxError, TypeError):
@@ -177,6 +180,9 @@ def _count_or_all_checkpoints(text: str) -> int:
 
 
 _count_or_all_checkpoints.__name__ = "int"
+
+
+# ---- The flags ----
 
 
 # fmt: off
@@ -317,7 +323,7 @@ def add_optimizer_flags(parser: Parser, lr: float) -> None:
 
 
 def add_run_flags(parser: Parser) -> Callable[..., Any]:
-    """Returns the function that adds a flag to this group."""
+    """Add the flags of a run. Returns the function that adds another to their group."""
     add = parser.add_argument_group("run").add_argument
     add("--out", metavar="FOLDER",
         help="The run's folder. A run that is already there is resumed. If not given, a new one is made under runs/.")
@@ -370,7 +376,7 @@ _ABSENT |= {"steps": 0, "log_episodes": 0, "max_staleness": 0, "offload": False}
 
 
 def is_due(step: int, every: int, last_step: int) -> bool:
-    """What --eval-every and --save-every mean."""
+    """Whether a step is one to evaluate or save at. `every` is --eval-every or --save-every."""
     return every > 0 and (step % every == 0 or step == last_step)
 
 
@@ -410,7 +416,7 @@ _TRUTH = {"true": True, "false": False}
 
 
 def with_files_read(words: list[str], actions: Actions, reading: tuple[Path, ...] = ()) -> list[str]:
-    """Each @FILE is replaced by the words in that file. It raises ValueError if that cannot be read."""
+    """The words, with each @FILE replaced by those in that file. Raises ValueError if one cannot be read."""
     result: list[str] = []
     for word in words:
         if not word.startswith("@") or _is_value(word, result, actions):
@@ -424,7 +430,7 @@ def with_files_read(words: list[str], actions: Actions, reading: tuple[Path, ...
 
 
 def _is_value(word: str, earlier: list[str], actions: Actions) -> bool:
-    """A stop string, for one, may start with @."""
+    """Whether a word that starts with @ is a flag's value, as a stop string may be, and names no file of flags."""
     last_flag = next((other for other in reversed(earlier) if other.startswith("--")), "")
     action = actions.get(last_flag.replace("_", "-"))
     if action is None or action.nargs == 0:
@@ -445,7 +451,7 @@ def _words_in(file: Path) -> list[str]:
 
 
 def in_usual_spelling(words: list[str], actions: Actions) -> tuple[list[str], dict[str, Any]]:
-    """wandb writes --max_turns=3, --retokenize=False and Python's lists. Returns the usual words for those.
+    """The usual words for what wandb writes, such as --max_turns=3, --retokenize=False and Python's lists.
 
     No word turns off a switch or empties a flag, so the values to set for that are returned too, by name.
     """
@@ -491,7 +497,7 @@ def trial_id() -> str | None:
 
 
 def place_trial(args: argparse.Namespace) -> None:
-    """In a sweep, each trial gets a folder of its own inside --out, and logs to the sweep's project."""
+    """Give a sweep's trial a folder of its own inside --out, and make it log to the sweep's project."""
     trial = trial_id()
     if trial and "out" in args and "wandb_project" in args:
         args.out = str(Path(args.out or f"runs/sweep-{os.environ['WANDB_SWEEP_ID']}", trial))

@@ -71,8 +71,12 @@ class PartialRollouts:
             leaders = list(range(0, self._ranks.count, self._ranks.tensor_parallel))
             self._leaders = dist.new_group(leaders, backend="gloo", timeout=WAIT_LIMIT)
 
+    @property
+    def idle_seconds(self) -> float:
+        return self._scheduler.idle_seconds
+
     def state(self) -> dict[str, Any]:
-        """For a checkpoint. Episodes hold live envs, so a resume plays the groups in flight again from their start."""
+        """A checkpoint's part. Episodes hold live envs, so a resume plays the groups in flight from their start."""
         return {"drawn_until": self._drawn_until, "in_flight": [*self._to_restart, *self._flights]}
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -102,8 +106,8 @@ class PartialRollouts:
                 episode.group = number
                 own.append(episode)
         with failing_together(ranks):
-            share = self._score(own)
-        return self._sampler.gathered(share)
+            rank_episodes = self._score(own)
+        return self._sampler.gathered(rank_episodes)
 
     def _new_draws(self, step: int, refill: int, count: int) -> list[Draw]:
         draws = self._to_restart
@@ -117,7 +121,7 @@ class PartialRollouts:
         return draws
 
     def _board(self, draws: list[Draw]) -> list[_Flight]:
-        """Each goes to the engine that has the fewest. Returns those of this rank's engine."""
+        """Give each draw to the engine that has the fewest flights. Returns those of this rank's engine."""
         loads = [0] * self._ranks.engine_count
         for flight in self._flights.values():
             loads[flight.engine_index] += 1
@@ -172,7 +176,7 @@ class PartialRollouts:
         return _Progress(len(flights) - len(unfinished), len(overdue), stops=self._ranks.signal)
 
     def _take_first(self, count: int) -> list[_Flight]:
-        """Those that are due, and then those that finished first. They are returned in the order of their start."""
+        """Take the flights that are due, and then those that finished first. Returns them in their starting order."""
         own_times = {flight.draw: flight.finish_time for flight in self._own_flights() if flight.finish_time}
         finish_times: dict[Draw, float] = {}
         for times in self._ranks.gather(own_times):
@@ -185,15 +189,11 @@ class PartialRollouts:
         return [self._flights.pop(draw) for draw in list(self._flights) if draw in chosen]
 
     def _score(self, episodes: list[Episode]) -> RankEpisodes:
-        """A reward model sees an episode only once its group is taken, so that its failure spoils no other step."""
+        """The scored episodes. A reward model sees a group only once it is taken, so a failure spoils no other step."""
         if self._sampler.reward_model:
             for episode in episodes:
                 self._sampler.reward_model.submit(episode)
         return self._sampler.scored(episodes)
-
-    @property
-    def idle_seconds(self) -> float:
-        return self._scheduler.idle_seconds
 
 
 class _Progress(NamedTuple):
@@ -249,7 +249,7 @@ class _Reply:
     wrong_stamp: str | None = None  # That of a part which the engine ran in another context than it should have.
 
     def remainder(self) -> Request:
-        """Its seed is new, since the old one would draw the same random numbers again."""
+        """The request for the rest of the reply. Its seed is new, since the old would draw the same numbers again."""
         if not self.sampled_ids:
             return self.request
         return replace(
@@ -267,7 +267,7 @@ class _Reply:
         self.versions += [part.weight_version] * len(part.sampled_ids)
 
     def as_turn(self, length: int, finish_reason: str) -> Turn:
-        """Each part's stamp has been compared, so the whole gets one. A wrong one is kept for the trainer to find."""
+        """The parts as one turn with one stamp. If a part's stamp was wrong, that is kept for the trainer to find."""
         sampled_ids = self.sampled_ids[:length]
         versions = self.versions[:length]
         turn = Turn(self.request.prompt_ids, sampled_ids, self.logprobs[:length], finish_reason, versions[0])
@@ -324,7 +324,7 @@ class PausingEngine:
         return reply.as_turn(stop, "stop")
 
     def _length_at_stop_string(self, reply: _Reply) -> int | None:
-        """The engine sees one part at a time, so it samples on past a stop string that lies across a join."""
+        """The reply's length at its first stop string, if any. The engine misses one that lies across a pause."""
         config = getattr(self._engine, "config", None)
         stop_strings = [*config.stop_strings, *reply.request.stop] if config else []
         if not stop_strings:

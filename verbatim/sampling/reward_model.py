@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.1  # how often a wait for the pool looks whether it was interr
 
 
 class RewardModel:
-    """`submit` each episode as it finishes, then `finish` to add the scores. Subclasses say where they come from."""
+    """A scorer of whole episodes: `submit` each as it ends, then `finish`. Subclasses say where scores come from."""
 
     def __init__(self, name: str, weight: float, needs_weights: bool, commit: str | None = None) -> None:
         self.folder = fetch(name, needs_weights, commit).absolute()
@@ -68,7 +68,7 @@ class RewardModel:
             self.pending.append((episode, started))
 
     def finish(self, interrupted: Callable[[], object] = lambda: False) -> None:
-        """An episode that gets no finite score fails. Once `interrupted()` is true, a pool is waited for no longer."""
+        """Add the scores, and fail each episode with no finite one. `interrupted()` ends the wait for a pool."""
         episodes = [episode for episode, _ in self.pending]
         started = [started for _, started in self.pending]
         self.pending = []
@@ -99,7 +99,7 @@ class RewardModel:
 
 
 class Colocated(RewardModel):
-    """Each rank keeps a copy on the host, and moves it to the GPU only while scoring."""
+    """A reward model on the trainer's devices. Each rank keeps a copy on the host, and moves it only to score."""
 
     def __init__(
         self, name: str, weight: float, dtype: torch.dtype, device: torch.device, commit: str | None = None
@@ -151,7 +151,7 @@ class Colocated(RewardModel):
 
 
 class Pool(RewardModel):
-    """Replicas take turns, and stand in for one that fails. They are sent ids, so both placements read the same."""
+    """A reward model on vLLM servers, which take turns and stand in for each other. They get `Colocated`'s ids."""
 
     def __init__(
         self, name: str, weight: float, urls: list[str], timeout_seconds: float, commit: str | None = None

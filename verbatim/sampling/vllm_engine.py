@@ -18,6 +18,8 @@ from verbatim.user_error import UserError
 
 
 class VllmEngine(Engine):
+    """An engine on vLLM. On a GPU it sleeps while the trainer works."""
+
     checkpoint_names = True
     gives_receipts = True
 
@@ -26,7 +28,7 @@ class VllmEngine(Engine):
         self.config = config
         self.on_gpu = ranks.device.type == "cuda"
         self.asleep = False
-        self._temperatures: dict[str, float] = {}  # Of the running requests, as vLLM holds them.
+        self._temperatures: dict[int, float] = {}  # Of the running requests, as vLLM holds them.
         self._image_hashes: dict[int, list[str]] = {}  # Likewise.
         self._ever_loaded: set[str] = set()
         self.llm = start_llm(config, ranks)
@@ -40,27 +42,27 @@ class VllmEngine(Engine):
             internal_id = self.llm.llm_engine.add_request(str(request_id), prompt, parameters)
             if request.images:
                 self._image_hashes[request_id] = self._images.in_use(internal_id)
-            self._temperatures[str(request_id)] = parameters.temperature
+            self._temperatures[request_id] = parameters.temperature
         # Even an eager vLLM compiles a sum, for token ranks that we never read. On a CPU that takes a C++ compiler.
         with nullcontext() if self.on_gpu else torch.compiler.set_stance("force_eager"):
             outputs = self.llm.llm_engine.step()
         finished = {}
         for output in outputs:
             if output.finished:
+                request_id = int(output.request_id)
                 sample = output.outputs[0]
                 logprobs = sample.logprobs.logprobs
                 assert sample.logprobs.token_ids == list(sample.token_ids)
-                temperature = self._temperatures.pop(output.request_id)
-                images = self._image_hashes.pop(int(output.request_id), [])
-                stamp = Stamp.of(output.prompt_token_ids, sample.token_ids, temperature, images)
-                self._stamps[int(output.request_id)] = stamp
-                finished[int(output.request_id)] = (list(sample.token_ids), logprobs, sample.finish_reason)
+                temperature = self._temperatures.pop(request_id)
+                images = self._image_hashes.pop(request_id, [])
+                self._stamps[request_id] = Stamp.of(output.prompt_token_ids, sample.token_ids, temperature, images)
+                finished[request_id] = (list(sample.token_ids), logprobs, sample.finish_reason)
         if any(request.stop for request in self.running.values()):
             self._end_at_own_stop_strings(finished)
         return finished
 
     def _end_at_own_stop_strings(self, finished: Samples) -> None:
-        """vLLM starts without a tokenizer unless --stop needs one, so an agent's stop strings are looked for here."""
+        """End the requests that have met an agent's stop string. vLLM has no tokenizer unless --stop needs one."""
 
         def has_stopped(request_id: int, ids: list[int]) -> bool:
             stop_strings = self.running[request_id].stop
@@ -73,7 +75,7 @@ class VllmEngine(Engine):
             if has_stopped(request_id, state.detokenizer.output_token_ids):
                 finished[request_id] = self._sample_so_far(request_id, state, "stop")
                 self.llm.llm_engine.abort_request([str(request_id)])
-                del self._temperatures[str(request_id)]
+                del self._temperatures[request_id]
                 self._image_hashes.pop(request_id, None)
 
     @cached_property
@@ -103,7 +105,7 @@ class VllmEngine(Engine):
         return samples
 
     def _request_states(self) -> dict[int, Any]:
-        """vLLM returns nothing for a request that is aborted, so what it has sampled is read from these."""
+        """vLLM's state of each running request. It returns nothing for an aborted one, so samples are read here."""
         states = self.llm.llm_engine.output_processor.request_states.values()
         return {int(state.external_req_id): state for state in states}
 
@@ -142,7 +144,7 @@ class VllmEngine(Engine):
         self.asleep = False
 
     def _reload(self, weights: Weights) -> list[str]:
-        """Returns the parameters that vLLM has loaded in some earlier sync, and did not load in this one."""
+        """Load the weights. Returns the parameters that vLLM loaded in some earlier sync, and not in this one."""
         if self._has_tower:
             weights = _with_towers(weights, StoredLayout(self.config.model))
         loaded = reload_weights(self.llm, weights, self.on_gpu)
@@ -185,7 +187,7 @@ class VllmEngine(Engine):
 
 
 def _with_towers(weights: Weights, stored: StoredLayout) -> Weights:
-    """A tower never changes, but vLLM drops all its weights when it sleeps. These come from the model's files."""
+    """The weights, and then the towers from the model's files. A tower never changes, but vLLM drops it to sleep."""
     names = ["lm_head.weight"]  # A stored copy of a tied head would be stale.
     for name, tensor in weights:
         names.append(name)
@@ -205,7 +207,7 @@ _GPT_OSS_EXPERTS = {
 
 
 def reload_weights(llm: Any, weights: Weights, on_gpu: bool) -> set[str]:
-    """Returns the names of the parameters that vLLM's model says it has loaded."""
+    """Give vLLM new weights. Returns the names of the parameters that its model says it has loaded."""
     (model,) = llm.apply_model(lambda model: model)
     with _noting_loads(model) as loaded:
         if llm.model_config.hf_config.model_type == "gpt_oss":
@@ -219,7 +221,7 @@ def reload_weights(llm: Any, weights: Weights, on_gpu: bool) -> set[str]:
 
 @contextmanager
 def _noting_loads(model: Any) -> Iterator[set[str]]:
-    """vLLM's reload gets these names from the model, and only logs those that are missing."""
+    """Collect the names of the parameters that the model loads. vLLM's reload only logs those that are missing."""
     loaded: set[str] = set()
     load_weights = model.load_weights
 
@@ -236,7 +238,7 @@ def _noting_loads(model: Any) -> Iterator[set[str]]:
 
 
 def _reload_gpt_oss(llm: Any, weights: Weights) -> None:
-    """vLLM copies this model's sinks and stacked experts straight into its parameters.
+    """Reload gpt-oss, whose sinks and stacked experts vLLM copies straight into its parameters.
 
     During a reload those are placeholders, so the copies would be lost in silence. Single experts take another
     route, which works. The sinks wait until the real parameters are back.
@@ -268,7 +270,7 @@ def _load_sinks(model: Any, sinks: dict[str, torch.Tensor], dtype: torch.dtype) 
 
 
 def _repack(model: Any) -> None:
-    """vLLM's CPU kernels read repacked weights, and its reload forgets to repack a tied head and the experts."""
+    """Repack a tied head and the experts for vLLM's CPU kernels, which its reload forgets to do."""
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
     for module in model.modules():

@@ -47,7 +47,7 @@ def start_llm(config: EngineConfig, ranks: Ranks) -> Any:
 
 
 def _put_own_programs_on_path() -> None:
-    """vLLM uses FlashInfer only if it finds `ninja`, which is beside Python even if the venv is not activated."""
+    """Put Python's own folder on PATH, as activating the venv would. vLLM uses FlashInfer only if it finds `ninja`."""
     own_folder = str(Path(sys.executable).parent)
     folders = os.get_exec_path()
     if own_folder not in folders:
@@ -132,9 +132,7 @@ def _remedy(tracebacks: str, on_gpu: bool) -> str:
     )
 
 
-# ---- The arguments that vLLM starts with, and which of them --engine-kwargs may change ----
-
-_LFM2_TYPES = ("lfm2", "lfm2_moe")
+# ---- Which of vLLM's arguments --engine-kwargs may change ----
 
 _SET_BY_FLAG = {
     "model": "--model",
@@ -223,6 +221,11 @@ def _check_known(name: str) -> None:
     raise UserError(message)
 
 
+# ---- The arguments that vLLM starts with ----
+
+_LFM2_TYPES = ("lfm2", "lfm2_moe")
+
+
 def llm_options(config: EngineConfig, ranks: Ranks) -> dict[str, Any]:
     """The arguments of vLLM's LLM class."""
     check_kwargs(config.kwargs)
@@ -251,7 +254,7 @@ def llm_options(config: EngineConfig, ranks: Ranks) -> dict[str, Any]:
 
 
 def takes_images(config: EngineConfig) -> bool:
-    """An env may show an image at any turn, so a model that can take one always gets its tower."""
+    """Whether vLLM loads the tower. An env may show an image at any turn, so a model that has one always does."""
     if config.kwargs.get("language_model_only") or not is_multimodal(load_config(config.model)):
         return False
     from verbatim.images.processor import load_processor
@@ -279,7 +282,7 @@ def _image_options(config: EngineConfig, ranks: Ranks) -> dict[str, Any]:
 
 
 def _missing_settings(text_config: Any) -> dict[str, Any]:
-    """vLLM's LFM2 reads two widths that only Liquid's own config files have. transformers uses the hidden size."""
+    """Two widths that vLLM's LFM2 reads, and only Liquid's own config files have. transformers uses the hidden size."""
     if text_config.model_type not in _LFM2_TYPES:
         return {}
     return {name: text_config.hidden_size for name in ("conv_dim", "block_dim") if not hasattr(text_config, name)}
@@ -335,7 +338,7 @@ def _cpu_options(config: EngineConfig, model_type: str, is_recurrent: bool) -> d
 
 
 def _check_cpu_can_run(config: EngineConfig, text_config: Any) -> None:
-    """vLLM would start in these cases, and then fail while it samples."""
+    """Refuse the settings with which vLLM would start on a CPU, and then fail while it samples."""
     if config.kwargs.get("enable_chunked_prefill"):
         raise UserError(
             '--engine-kwargs cannot turn on "enable_chunked_prefill" on a CPU, '

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safetensors import SafetensorError
+
 from verbatim.model_files import write_weights
 from verbatim.run.folder import make_empty_folder, replace_folder
 from verbatim.user_error import UserError, first_line
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def adapter_folder(model_folder: Path) -> Path:
-    """Not inside the model's folder, where `from_pretrained` would add it to the merged weights a second time."""
+    """The adapter's folder: beside the model's, since inside it `from_pretrained` would add it a second time."""
     if model_folder.name == "model":
         return model_folder.with_name("adapter")
     return model_folder.with_name(f"{model_folder.name}-adapter")
@@ -30,8 +32,6 @@ def export(folder: Path, policy: "Policy", template: Any, base_model: str) -> No
 
     With LoRA, the weights are the merged ones, and the adapter goes in a folder beside them.
     """
-    from safetensors import SafetensorError
-
     adapter_weights = policy.adapter_weights()
     weights = _gathered_weights(policy)
     if not policy.ranks.is_main:
@@ -79,7 +79,7 @@ def _gathered_weights(policy: "Policy") -> Iterator[tuple[str, "Tensor"]]:
 
 
 def _with_untrained_parts(weights: Iterator[tuple[str, "Tensor"]], policy: "Policy") -> Iterator[tuple[str, "Tensor"]]:
-    """After the language model come the towers, and whatever else the original files hold, just as they hold it."""
+    """The weights, and then the towers and whatever else the original files hold, just as they hold it."""
     assert policy.stored_layout
     names = list(policy.model.all_tied_weights_keys)  # A stored copy of a tied head would be stale.
     for name, tensor in weights:

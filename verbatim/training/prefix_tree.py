@@ -30,7 +30,7 @@ PlacedTurn = tuple[int, Turn]  # with the index of its first sampled token among
 
 @dataclass
 class Path:
-    """From the root to a leaf."""
+    """A path of the tree, from the root to a leaf."""
 
     ids: np.ndarray  # [length]
     shared: int  # how many ids it has in common with the path before it
@@ -45,7 +45,7 @@ class Path:
 
 
 class _CompactPath(Path):
-    """Its ids are written out only when it is packed, so a rank never holds those of the others' paths."""
+    """A path whose ids are written out only when it is packed, so a rank never holds those of the others' paths."""
 
     def __init__(self, last: CompactIds, shared: int, turns: list[PlacedTurn]) -> None:
         self.last = last  # those of its deepest turn
@@ -114,7 +114,7 @@ class StepTurns(list[PlacedTurn]):
 
 @dataclass
 class Branches:
-    """Branch i has `query_lengths[i]` new nodes, and attends to the `key_lengths[i]` nodes of its root path."""
+    """A tree's shape: branch i has `query_lengths[i]` new nodes, and sees the `key_lengths[i]` of its root path."""
 
     query_lengths: list[int]
     key_lengths: list[int]
@@ -132,7 +132,7 @@ class MicroBatch:
     targets: torch.Tensor  # [tokens], its id
     tokens: torch.Tensor  # [tokens], its index among all of the step's
     images: list[tuple[Any, np.ndarray]] = field(default_factory=list)  # each picture with its nodes, in their order
-    image_inputs: Any = None  # a `verbatim.vision.ImageInputs`, which gives them to the model
+    image_inputs: Any = None  # a `verbatim.images.tower.ImageInputs`, which gives them to the model
 
     def root_paths(self) -> list[np.ndarray]:
         """For each path or row, its nodes from the root on, as indices into the flattened input."""
@@ -184,7 +184,7 @@ def cut(paths: list[Path], budget: int, as_tree: bool) -> list[_SizedRun]:
 
 
 def _cut(paths: list[Path], budget: int, as_tree: bool, full_budget: int) -> list[_SizedRun]:
-    """`budget` may have been lowered from `full_budget`. What may join a long path is then lowered in proportion."""
+    """`cut` with a `budget` that may be below `full_budget`. What may join a long path is lowered in proportion."""
     runs = []
     run: list[Path] = []
     tokens = 0
@@ -287,7 +287,7 @@ def pack(run: list[Path], as_tree: bool, device: torch.device) -> MicroBatch:
 
 
 def _tree_segments(run: list[Path]) -> list[_Segment]:
-    """Each path adds only the ids that it does not share with the path before it."""
+    """A segment for each path, with only the ids that it does not share with the path before it."""
     segments: list[_Segment] = []
     root_path = np.zeros(0, np.int64)
     node_count = 0
@@ -302,7 +302,7 @@ def _tree_segments(run: list[Path]) -> list[_Segment]:
 
 
 def _padded_segments(run: list[Path]) -> list[_Segment]:
-    """Each path is a whole row."""
+    """A segment for each path, which is a whole row."""
     width = max(path.length for path in run)
     positions = np.arange(width)
     segments = []
@@ -318,7 +318,7 @@ _FIRST_IMAGE_KEY = 2**31
 
 
 class TurnOrder(NamedTuple):
-    """A turn's context is all of its ids but the last, which is a target only."""
+    """A step's turns in sorted order. A turn's context is all of its ids but the last, which is a target only."""
 
     indices: list[int]  # The turns in order of their contexts, which is the depth-first order of their tree.
     shared: list[int]  # For each of those, how many ids its context has in common with the one before.

@@ -88,7 +88,7 @@ def tree_attention(
     tree: TreeLayout | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes [1, heads, nodes, head size] and returns [1, nodes, heads, head size], as transformers expects."""
+    """The attention function for transformers: from [1, heads, nodes, head size] to [1, nodes, heads, head size]."""
     if tree is None or attention_mask is not None:
         raise NotServed("its own attention masks")
     for name, feature in _UNSERVED_ARGUMENTS.items():
@@ -132,7 +132,7 @@ def _attend_branches(
     window: int | None,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    """`query` has the nodes of these branches, and `key` and `value` have all nodes."""
+    """The output of some branches. `query` has their nodes, and `key` and `value` have all nodes."""
     if tree.key_nodes is not None:
         # One gather serves all branches. A slice for each would cost a full-size gradient for each.
         key = key.index_select(0, tree.key_nodes)  # [keys, key heads, head size]
@@ -172,7 +172,7 @@ def noting_obstacles() -> Iterator[list[str]]:
 
 
 def _configured_window(module: Any) -> int | None:
-    """PhiMoE, for one, puts its window only in the mask, which transformers does not build for this function."""
+    """The layer's window in its config. PhiMoE, for one, puts it only in the mask, which is not built for a tree."""
     config = getattr(module, "config", None)
     layer_types = getattr(config, "layer_types", None)
     if layer_types and layer_types[module.layer_idx] != "sliding_attention":
@@ -238,7 +238,7 @@ def _attend_block(
     sinks: torch.Tensor | None,
     is_causal: bool = True,
 ) -> torch.Tensor:
-    """Plain products, since on a CPU torch's fused kernel gains nothing from bf16."""
+    """A block of queries' output, by plain products, since on a CPU torch's fused kernel gains nothing from bf16."""
     queries, heads, head_size = query.shape
     keys, key_heads, _ = key.shape
     hidden = query.new_full((queries, keys), -torch.inf)
@@ -277,7 +277,7 @@ AttentionInterface.register(NAME, tree_attention)
 
 
 class FlashWithSinks(torch.autograd.Function):
-    """Autograd alone would be wrong here, because `varlen_attn` drops the gradient of its log-sum-exp."""
+    """Flash attention with sinks. Autograd alone is wrong, as `varlen_attn` drops its log-sum-exp's gradient."""
 
     @staticmethod
     def forward(

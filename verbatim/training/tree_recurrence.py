@@ -52,7 +52,7 @@ def _modeling_files(model: Any) -> list[Any]:
 
 
 def _send_layout(backbone: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The layout travels as `seq_idx`, since that is the only keyword that LFM2 hands down to its convolution."""
+    """Add the layout to a forward pass, as `seq_idx`: the only keyword that LFM2 hands down to its convolution."""
     if "tree" in kwargs:
         kwargs = {**kwargs, "seq_idx": _Layout(kwargs["tree"].branches)}
     return args, kwargs
@@ -198,7 +198,7 @@ def _cut_into_pieces(forks: list[int], lengths: list[int]) -> list[_Piece]:
 
 
 def _group_into_calls(pieces: list[_Piece]) -> list[_Call]:
-    """Pieces share a call if they are on one level and about equally long, so padding at most doubles their chunks."""
+    """The calls, of pieces that are on one level and about equally long, so padding at most doubles their chunks."""
     groups = defaultdict(list)
     for piece in pieces:
         size_class = ((piece.length - 1) // CHUNK).bit_length()  # 1 chunk, 2 chunks, up to 4, up to 8 and so on.
@@ -218,7 +218,7 @@ def _convolve(
     *args: Any,
     **kwargs: Any,
 ) -> torch.Tensor:
-    """Takes and returns [1, channels, nodes]. `weight` is [channels, kernel size]."""
+    """The convolution on a tree. It takes and returns [1, channels, nodes]. `weight` is [channels, kernel size]."""
     windows = layout.windows(ancestors=weight.size(-1) - 1)
     inputs = hidden_states.mT.index_select(1, windows.nodes)  # [1, places, channels]
     inputs = inputs.masked_fill(windows.before_root[:, None], 0)
@@ -236,7 +236,7 @@ def _apply_delta_rule(
     beta: torch.Tensor,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes and returns [1, nodes, heads, head size]. The log-decay `g` and the rate `beta` are [1, nodes, heads]."""
+    """The delta rule on a tree, as [1, nodes, heads, head size]. Log-decay `g` and rate `beta` lack the last axis."""
     schedule = layout.schedule
     # One gather serves all calls. A gather for each would cost a full-size gradient for each.
     query, key, value, g, beta = (x.squeeze(0).index_select(0, schedule.nodes) for x in (query, key, value, g, beta))

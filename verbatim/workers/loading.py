@@ -158,14 +158,14 @@ def _run_file(path: Path) -> ModuleType:
     if (root / "__init__.py").is_file():
         _search_also(root.parent)  # so that it can import its own package by name
     if levels == 0:
-        return _run_spec(importlib.util.spec_from_file_location(f"user_env_{path.stem}", path))
+        return _run_as(f"user_env_{path.stem}", path)
 
     package = ".".join([_package_name(root), *path.parent.relative_to(root).parts])
+    package_module = importlib.import_module(package)
     if path.stem == "__init__":
-        return importlib.import_module(package)
-    importlib.import_module(package)
+        return package_module
     name = f"{package}.{path.stem.replace('.', '_')}"
-    return sys.modules.get(name) or _run_spec(importlib.util.spec_from_file_location(name, path))
+    return sys.modules.get(name) or _run_as(name, path)
 
 
 def _relative_import_levels(path: Path) -> int:
@@ -175,7 +175,7 @@ def _relative_import_levels(path: Path) -> int:
 
 
 def _package_name(folder: Path) -> str:
-    """The folder's own name if that imports it. A folder called "envs", for one, needs another."""
+    """The name to import a folder under: its own, if that finds it. A folder called "envs", for one, needs another."""
     if folder.name.isidentifier() and folder.name != "__main__":
         found = importlib.util.find_spec(folder.name)
         if found and folder in [Path(place).resolve() for place in found.submodule_search_locations or ()]:
@@ -185,7 +185,7 @@ def _package_name(folder: Path) -> str:
     if name in sys.modules:
         return name
     if (folder / "__init__.py").is_file():
-        _run_spec(importlib.util.spec_from_file_location(name, folder / "__init__.py"))
+        _run_as(name, folder / "__init__.py")
     else:
         spec = ModuleSpec(name, loader=None, is_package=True)
         spec.submodule_search_locations = [str(folder)]
@@ -193,14 +193,15 @@ def _package_name(folder: Path) -> str:
     return name
 
 
-def _run_spec(spec: ModuleSpec | None) -> ModuleType:
+def _run_as(name: str, path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
-    sys.modules[spec.name] = module
+    sys.modules[name] = module
     try:
         spec.loader.exec_module(module)
     except BaseException:
-        del sys.modules[spec.name]
+        del sys.modules[name]
         raise
     return module
 
@@ -219,7 +220,7 @@ _start_folder: ContextVar[str | None] = ContextVar("start_folder", default=None)
 
 @contextmanager
 def remembering_start_folder() -> Iterator[None]:
-    """Put this around a run, before any env is imported."""
+    """Remember the working folder for `in_start_folder`. Put this around a run, before any env is imported."""
     token = _start_folder.set(os.getcwd())
     try:
         yield
@@ -229,7 +230,7 @@ def remembering_start_folder() -> Iterator[None]:
 
 @contextmanager
 def in_start_folder() -> Iterator[None]:
-    """Go back there for a moment. This moves all threads, so it is only for setting up, before episodes are played."""
+    """Go back to the start folder for a moment. This moves all threads, so use it only before episodes are played."""
     start = _start_folder.get()
     if start is None:
         yield

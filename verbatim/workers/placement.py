@@ -17,14 +17,7 @@ from verbatim.user_error import UserError
 from verbatim.workers.loading import FunctionOrigin, import_source, load, name_of
 from verbatim.workers.processes import Pool, Worker
 from verbatim.workers.results import checked_messages, checked_step, read_env
-from verbatim.workers.threads import (
-    EnvCall,
-    _Attempt,
-    _current_attempt,
-    current_call,
-    then,
-    watch_for_alarms,
-)
+from verbatim.workers.threads import EnvCall, _tried_alarm, current_call, then, watch_for_alarms
 
 # ---- Envs. Each episode's may get a worker of its own, so that killing it harms no other episode ----
 
@@ -96,7 +89,7 @@ class _PooledEnv(Env):
 
 class _PooledAgent(_PooledEnv, AgentEnv):
     def run(self, task: Row, endpoint: Endpoint) -> Any:
-        """It takes no slot. An agent mostly waits for the engine, which under --batched waits for all the others."""
+        """Run the agent without a slot. It mostly waits for the engine, which under --batched waits for all agents."""
         assert self._worker
         call = current_call.get() or EnvCall()
         with self._lock, call.uninterrupted():
@@ -121,7 +114,7 @@ def _prepare(find: Callable[[Any], Any], source: str | bytes) -> None:
 
 
 def _example_tool(text: str) -> None:
-    """It is never called."""
+    """A tool whose schema is built only to load pydantic."""
 
 
 def _open(source: str | bytes, args: tuple[Any, ...], kwargs: dict[str, Any], task: Row) -> Any:
@@ -136,7 +129,7 @@ def _step(reply: Reply) -> Any:
 
 def _run_agent(task: Row, endpoint: Endpoint) -> Any:
     _bypass_proxy(urlsplit(endpoint.base_url).hostname or "")  # A worker may be older than the endpoint.
-    return then(_env.run(task, endpoint), lambda reward: reward)
+    return _env.run(task, endpoint)
 
 
 def _close() -> Any:
@@ -152,7 +145,7 @@ def _opening(messages: Any) -> tuple[Any, Any]:
 
 
 def _plain_step(value: Any) -> Step:
-    """Leave out what the rollout would leave out, since that may be something that cannot be pickled."""
+    """The step without what the rollout would leave out, since that may be something that cannot be pickled."""
     step = checked_step(value)
     if step.done:
         step.observation = ""
@@ -188,17 +181,17 @@ class MovableFunction:
         `processes` is --env-processes. Any value but 0 asks for a worker from the start.
         """
         if processes == 0 and not self._needs_worker:
-            attempt = _Attempt()
-            token = _current_attempt.set(attempt)
+            tried_alarm = threading.Event()
+            token = _tried_alarm.set(tried_alarm)
             try:
                 result = await call_from_async(make_job(), self._function)
-                if not attempt.set_an_alarm:  # A bare `except:` swallows even _NotOnMainThread.
+                if not tried_alarm.is_set():  # A bare `except:` swallows even _NotOnMainThread.
                     return result
             except BaseException:
-                if not attempt.set_an_alarm:
+                if not tried_alarm.is_set():
                     raise
             finally:
-                _current_attempt.reset(token)
+                _tried_alarm.reset(token)
             self._needs_worker = True
         origin = self._origin or _origin_of(self._function)
         pool = _pool(import_source, origin.source, processes)
@@ -206,7 +199,7 @@ class MovableFunction:
 
 
 def _origin_of(function: Callable[..., Any]) -> FunctionOrigin:
-    """For a function that a program has passed to `reward_function_env` itself."""
+    """Where a worker finds a function that a program has passed to `reward_function_env` itself."""
     module = sys.modules.get(getattr(function, "__module__", ""))
     if module and module.__name__ != "__main__":
         is_run_by_path = module.__name__.startswith(("user_env_", "user_package_"))

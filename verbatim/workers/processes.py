@@ -49,6 +49,8 @@ class WorkerError(Exception):
 
 
 class WorkerDied(Exception):
+    """A worker process ended before it answered."""
+
     def __init__(self, status: int | None) -> None:
         super().__init__(status)
         self.status = status  # Its exit status, minus the signal that ended it, or None if the server is gone too.
@@ -171,8 +173,13 @@ class Worker:
         return self.receive(call, timeout)
 
     def receive(self, call: EnvCall, timeout: float = math.inf) -> Any:
+        deadline = time.monotonic() + timeout
         try:
-            self._wait_for_answer(call, timeout)
+            while not wait([self._channel, self._lifeline], _POLL_SECONDS):
+                if call.stopped:
+                    raise CallStopped
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"the call took over {timeout:g} s")
         except BaseException:
             self.end()
             raise
@@ -188,7 +195,7 @@ class Worker:
         return result
 
     def end(self) -> int | None:
-        """Kill it and its children. Returns its exit status."""
+        """Kill the worker and its children, and return its exit status."""
         if self._channel.closed:
             return self._status
         with self._channel, self._lifeline, suppress(OSError, ValueError):
@@ -197,14 +204,6 @@ class Worker:
                 self._lifeline.shutdown(socket.SHUT_WR)
             self._status = int(self._lifeline.recv(16))
         return self._status
-
-    def _wait_for_answer(self, call: EnvCall, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        while not wait([self._channel, self._lifeline], _POLL_SECONDS):
-            if call.stopped:
-                raise CallStopped
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"the call took over {timeout:g} s")
 
 
 def _cores_for_this_rank() -> int:
@@ -216,7 +215,7 @@ def _cores_for_this_rank() -> int:
 
 
 def _allow_many_open_files() -> None:
-    """Each worker takes two, and the usual soft limit is 1,024."""
+    """Raise the limit on open files. Each worker takes two, and the usual soft limit is 1,024."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # macOS refuses its own hard limit.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
@@ -266,7 +265,7 @@ class _Server:
         self._selector.register(control, selectors.EVENT_READ)
 
     def poll(self) -> bool:
-        """Returns whether the trainer is still there."""
+        """Fork and kill workers as the trainer asks. Returns whether the trainer is still there."""
         for key, _ in self._selector.select(_SERVER_POLL_SECONDS):
             if key.fileobj is not self._control:
                 self._kill(key.data)
@@ -322,7 +321,7 @@ class _Server:
 
 
 def _kill_with_children(pid: int) -> None:
-    """Its process group has its orphans, but not the children that have started groups of their own."""
+    """Kill a worker's process group, which has its orphans, and the children that have started groups of their own."""
     members = [pid]
     with suppress(psutil.Error):
         members += [child.pid for child in psutil.Process(pid).children(recursive=True)]
@@ -351,7 +350,7 @@ def _work(descriptor: int, greeting: bytes) -> NoReturn:
 
 
 def _answer_calls(channel: Connection) -> None:
-    """Sync calls run outside any event loop, so they may start their own. All async calls run in one task."""
+    """A worker's loop. Sync calls run outside any event loop, so they may start one. Async calls share one task."""
     task: EpisodeTask | None = None
     while True:
         request = channel.recv_bytes()
@@ -369,7 +368,7 @@ def _answer_calls(channel: Connection) -> None:
 
 
 def _failure(error: BaseException) -> bytes:
-    """Many exceptions do not survive pickling, and no traceback does. So they travel as text."""
+    """The pickled answer for an error. It travels as text, since tracebacks and many exceptions cannot be pickled."""
     if isinstance(error, UserError):
         return pickle.dumps((None, UserError(str(error))))
     text = "".join(traceback.format_exception(error)).strip()

@@ -75,7 +75,7 @@ def request_json(
 
 
 def without_key(text: str, api_key: str | None) -> str:
-    """Some servers quote the key in their errors, and errors are logged."""
+    """The text with the API key hidden. Some servers quote the key in their errors, and errors are logged."""
     return text.replace(api_key, "[API key]") if api_key else text
 
 
@@ -173,7 +173,7 @@ class _Call:
 
 @cache
 def _slots(loop: asyncio.AbstractEventLoop, url: str, count: int) -> asyncio.Semaphore:
-    """A forked child has another loop, and so gets slots of its own."""
+    """The limit on a URL's requests in flight. A forked child has another loop, and so gets slots of its own."""
     return asyncio.Semaphore(count)
 
 
@@ -183,7 +183,7 @@ def _certificates() -> ssl.SSLContext:
 
 
 def _retry_after_seconds(header: str) -> float:
-    """The header gives seconds or an HTTP date. One that gives neither asks for no wait."""
+    """The wait that a Retry-After header asks for, in seconds or as an HTTP date. It is 0 if it gives neither."""
     seconds = 0.0
     if header.replace(".", "", 1).isdecimal():
         seconds = float(header)

@@ -23,7 +23,7 @@ from verbatim.user_error import UserError
 
 
 class CallStopped(BaseException):
-    """It ends the code of a call that has timed out. It is no Exception, so that `except Exception` lets it pass."""
+    """Raised in the code of a call that has timed out. It is no Exception, so `except Exception` lets it pass."""
 
 
 class EnvCall:
@@ -41,7 +41,7 @@ class EnvCall:
 
     @property
     def seconds(self) -> float:
-        """How long it has taken, without the time that it waited for a worker."""
+        """How long the call has taken, without the time that it waited for a worker."""
         with self.lock:
             if self._pauses:
                 return self._counted
@@ -74,7 +74,7 @@ class EnvCall:
 
     @contextmanager
     def uninterrupted(self) -> Iterator[None]:
-        """For our own code that watches `stopped` itself, and would leak a lock if it were interrupted."""
+        """Keep interrupts off this thread, for our own code that watches `stopped` itself and could leak a lock."""
         thread = threading.current_thread()
         with self.lock:
             was_listed = thread in self.threads
@@ -97,11 +97,6 @@ class EnvCall:
 current_call: ContextVar[EnvCall | None] = ContextVar("current_call", default=None)
 
 
-# ---- The event loop that async envs share, and the one task in which each episode's async methods run ----
-
-_STUCK_AFTER_TRIES = 5  # A loop that this many interrupts have not freed gets no new episodes until it moves again.
-
-
 def settle(future: Future[Any], function: Callable[[], Any]) -> None:
     """Call `function`, and give its result or its error to `future`."""
     try:
@@ -121,6 +116,72 @@ def then(result: Any, convert: Callable[[Any], Any]) -> Any:
     return convert_later() if inspect.isawaitable(result) else convert(result)
 
 
+# ---- Ending code that has timed out on another thread. An endless loop would hog the GIL, and slow every step ----
+
+RETRY_SECONDS = 0.1
+_MAX_SWALLOWED = 10  # A thread that has caught this many is put to sleep for good.
+_BLOCKED_SECONDS = 30  # How often to look again at a thread that is blocked outside Python.
+
+
+class Interrupter:
+    """Raises CallStopped in one thread. That takes effect when the thread next runs a line of Python."""
+
+    def __init__(self, thread: threading.Thread) -> None:
+        self.delivered = threading.Event()
+        self._thread = thread
+        self._count = 0
+        note_delivery = self._note_delivery
+
+        class TimedOut(CallStopped):
+            def __init__(self) -> None:
+                note_delivery()  # Python builds the exception on the thread that gets it.
+
+        self._exception = TimedOut
+
+    def interrupt(self) -> None:
+        self.delivered.clear()
+        _raise_in(self._thread, self._exception)
+        # Python 3.11 takes a slow path on all threads until one of them has got such an exception.
+        # The target may be blocked for good, so this thread takes one too.
+        with suppress(CallStopped):
+            _raise_in(threading.current_thread(), CallStopped)
+            while True:
+                time.sleep(0)
+
+    def _note_delivery(self) -> None:
+        self._count += 1
+        if self._count > _MAX_SWALLOWED:
+            threading.Event().wait()
+        self.delivered.set()
+
+
+def stop_threads(call: EnvCall) -> None:
+    """Keep interrupting each thread of a call until it has left the env's code. This returns at once."""
+    for thread in call.threads.copy():
+        threading.Thread(target=_stop_thread, args=[call, thread], daemon=True).start()
+
+
+def _stop_thread(call: EnvCall, thread: threading.Thread) -> None:
+    interrupter = Interrupter(thread)
+    while thread.is_alive():
+        with call.lock:
+            if thread not in call.threads:
+                return
+            interrupter.interrupt()
+        interrupter.delivered.wait(_BLOCKED_SECONDS)
+        time.sleep(RETRY_SECONDS)  # Its `finally` blocks get this long.
+
+
+def _raise_in(thread: threading.Thread, exception: type[BaseException]) -> None:
+    assert thread.ident is not None
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(exception))
+
+
+# ---- The event loop that async envs share, and the one task in which each episode's async methods run ----
+
+_STUCK_AFTER_TRIES = 5  # A loop that this many interrupts have not freed gets no new episodes until it moves again.
+
+
 @cache
 def loop_on_thread(name: str) -> asyncio.AbstractEventLoop:
     """An event loop for our own code, which no env can block."""
@@ -133,7 +194,7 @@ os.register_at_fork(after_in_child=loop_on_thread.cache_clear)  # A child has no
 
 
 class _ThreadPerJob(ThreadPoolExecutor):
-    """For `asyncio.to_thread`. Slow tools do not wait for each other, and an interrupt can hit no later job."""
+    """The executor of `asyncio.to_thread`. Slow tools do not wait for each other, and no interrupt hits a later job."""
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         call = current_call.get() or EnvCall()
@@ -151,9 +212,8 @@ class SharedLoop:
         self.loop = asyncio.new_event_loop()
         self.loop.set_default_executor(_ThreadPerJob())
         self.loop.set_task_factory(self._make_task)
-        self.calls: WeakKeyDictionary[asyncio.Task[Any], EnvCall | None] = (
-            WeakKeyDictionary()
-        )  # Whose work each task is.
+        # Whose work each task is.
+        self.calls: WeakKeyDictionary[asyncio.Task[Any], EnvCall | None] = WeakKeyDictionary()
         self.blockages = 0  # How many calls have timed out while they held the loop.
         self.is_stuck = False
         self._freeing = threading.Lock()
@@ -170,28 +230,25 @@ class SharedLoop:
 
     def free(self) -> None:
         """Interrupt the timed-out code that keeps the loop from turning, if there is any. This returns at once."""
-        threading.Thread(target=self._free_in_turn, daemon=True).start()
-
-    def _free_in_turn(self) -> None:
-        with self._freeing:
-            self._interrupt_until_it_turns()
+        threading.Thread(target=self._interrupt_until_it_turns, daemon=True).start()
 
     def _interrupt_until_it_turns(self) -> None:
-        turned = threading.Event()
-        self.loop.call_soon_threadsafe(turned.set)
-        suspect = None
-        while not turned.is_set():
-            holder = self.holder()
-            if holder is None or holder is not suspect:
-                suspect = holder
-                interrupter = Interrupter(self._thread)
-                tries = 0
-            elif holder.stopped or holder.returned:  # No timeout will come for a task that a call left behind.
-                interrupter.interrupt()
-                tries += 1
-                self.is_stuck = tries >= _STUCK_AFTER_TRIES
-            turned.wait(RETRY_SECONDS)
-        self.is_stuck = False
+        with self._freeing:
+            turned = threading.Event()
+            self.loop.call_soon_threadsafe(turned.set)
+            suspect = None
+            while not turned.is_set():
+                holder = self.holder()
+                if holder is None or holder is not suspect:
+                    suspect = holder
+                    interrupter = Interrupter(self._thread)
+                    tries = 0
+                elif holder.stopped or holder.returned:  # A task that a call left behind gets no timeout.
+                    interrupter.interrupt()
+                    tries += 1
+                    self.is_stuck = tries >= _STUCK_AFTER_TRIES
+                turned.wait(RETRY_SECONDS)
+            self.is_stuck = False
 
     def _make_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
         task = asyncio.Task(coroutine, loop=loop, **options)
@@ -226,7 +283,7 @@ class _Job:
 
 
 class EpisodeTask:
-    """It awaits an episode's methods in turn, so that a context manager can be entered in one and left in another."""
+    """The task that awaits an episode's methods, so a context manager can be entered in one and left in another."""
 
     def __init__(self, shared: SharedLoop | None = None) -> None:
         self.shared = shared or _working_loop()
@@ -317,116 +374,13 @@ class EpisodeTask:
             self._task.uncancel()  # Otherwise an `asyncio.timeout` in close() would take our cancellation for its own.
 
 
-# ---- Ending code that has timed out on another thread. An endless loop would hog the GIL, and slow every step ----
-
-RETRY_SECONDS = 0.1
-_MAX_SWALLOWED = 10  # A thread that has caught this many is put to sleep for good.
-_BLOCKED_SECONDS = 30  # How often to look again at a thread that is blocked outside Python.
-
-
-class Interrupter:
-    """Raises CallStopped in one thread. That takes effect when the thread next runs a line of Python."""
-
-    def __init__(self, thread: threading.Thread) -> None:
-        self.delivered = threading.Event()
-        self._thread = thread
-        self._count = 0
-        note_delivery = self._note_delivery
-
-        class TimedOut(CallStopped):
-            def __init__(self) -> None:
-                note_delivery()  # Python builds the exception on the thread that gets it.
-
-        self._exception = TimedOut
-
-    def interrupt(self) -> None:
-        self.delivered.clear()
-        _raise_in(self._thread, self._exception)
-        # Python 3.11 takes a slow path on all threads until one of them has got such an exception.
-        # The target may be blocked for good, so this thread takes one too.
-        with suppress(CallStopped):
-            _raise_in(threading.current_thread(), CallStopped)
-            while True:
-                time.sleep(0)
-
-    def _note_delivery(self) -> None:
-        self._count += 1
-        if self._count > _MAX_SWALLOWED:
-            threading.Event().wait()
-        self.delivered.set()
-
-
-def stop_threads(call: EnvCall) -> None:
-    """Keep interrupting each thread of a call until it has left the env's code. This returns at once."""
-    for thread in call.threads.copy():
-        threading.Thread(target=_stop_thread, args=[call, thread], daemon=True).start()
-
-
-def _stop_thread(call: EnvCall, thread: threading.Thread) -> None:
-    interrupter = Interrupter(thread)
-    while thread.is_alive():
-        with call.lock:
-            if thread not in call.threads:
-                return
-            interrupter.interrupt()
-        interrupter.delivered.wait(_BLOCKED_SECONDS)
-        time.sleep(RETRY_SECONDS)  # Its `finally` blocks get this long.
-
-
-def _raise_in(thread: threading.Thread, exception: type[BaseException]) -> None:
-    assert thread.ident is not None
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(exception))
-
-
-# ---- Noticing code that sets an alarm, which Python allows only on a main thread ----
-
-# Some libraries try to handle Ctrl-C when they are imported, and do without on a thread. That is no reason to move.
-_TIMER_SIGNALS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGXCPU)
-
-
-@dataclass
-class _Attempt:
-    set_an_alarm: bool = False
-
-
-class _NotOnMainThread(BaseException):
-    """It is no Exception, so that `except Exception: return 0.0` lets it pass."""
-
-
-_current_attempt: ContextVar[_Attempt | None] = ContextVar("current_attempt", default=None)
-
-
-@cache
-def watch_for_alarms() -> None:
-    """Outside `MovableFunction.run`, the wrapped functions act as they always do.
-
-    `signal.signal` looks up `_signal.signal` at each call, so an earlier `from signal import signal` is caught too.
-    The timers are watched for code that set its handler at import: their alarm would go off in the trainer's loop.
-    """
-    _signal.signal = _watched(_signal.signal, lambda number, *rest: number in _TIMER_SIGNALS)
-    signal.alarm = _watched(signal.alarm, lambda seconds: seconds != 0)
-    signal.setitimer = _watched(signal.setitimer, lambda which, seconds, *rest: seconds != 0)
-
-
-def _watched(original: Callable[..., Any], is_for_an_alarm: Callable[..., bool]) -> Callable[..., Any]:
-    @wraps(original)
-    def watched(*args: Any) -> Any:
-        attempt = _current_attempt.get()
-        if attempt and threading.current_thread() is not threading.main_thread() and is_for_an_alarm(*args):
-            attempt.set_an_alarm = True
-            raise _NotOnMainThread
-        return original(*args)
-
-    return watched
-
-
 # ---- An episode's env on its thread ----
 
 _CANCEL_SECONDS = 2  # How long a cancelled method may keep the episode's task, before close() gets another.
 
 
 class OutOfThreads(UserError):
-    """The machine's failure, and no env's."""
+    """No thread could be started. That is the machine's failure, and no env's."""
 
 
 class EnvWorker:
@@ -473,7 +427,7 @@ class EnvWorker:
         return self.latest is not None and self.latest.done() and self.latest.exception() is error
 
     def seconds_left(self, timeout: float) -> float:
-        """For the newest call. Its time starts again, once, if another episode has blocked the event loop."""
+        """The time that the newest call has left. It starts again, once, if another episode has blocked the loop."""
         may_get_more = self._call.seconds >= timeout and not self._got_more_time
         if may_get_more and self._task and self._task.was_held_up(self._call):
             self._got_more_time = True
@@ -534,7 +488,7 @@ class EnvWorker:
 
 
 def _start_thread() -> queue.SimpleQueue[Any]:
-    """Returns the queue that the new thread serves."""
+    """Start a thread, and return the queue of calls that it serves."""
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
     try:
         threading.Thread(target=_serve, args=[calls], daemon=True).start()
@@ -549,3 +503,41 @@ def _start_thread() -> queue.SimpleQueue[Any]:
 def _serve(calls: queue.SimpleQueue[Any]) -> None:
     for run in iter(calls.get, None):
         run()
+
+
+# ---- Noticing code that sets an alarm, which Python allows only on a main thread ----
+
+# Some libraries try to handle Ctrl-C when they are imported, and do without on a thread. That is no reason to move.
+_TIMER_SIGNALS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGXCPU)
+
+
+class _NotOnMainThread(BaseException):
+    """Raised where an alarm is set. It is no Exception, so that `except Exception: return 0.0` lets it pass."""
+
+
+# The event to set if the code that is being watched tries to set an alarm.
+_tried_alarm: ContextVar[threading.Event | None] = ContextVar("tried_alarm", default=None)
+
+
+@cache
+def watch_for_alarms() -> None:
+    """Wrap the functions that set an alarm. Outside `MovableFunction.run`, they act as they always do.
+
+    `signal.signal` looks up `_signal.signal` at each call, so an earlier `from signal import signal` is caught too.
+    The timers are watched for code that set its handler at import: their alarm would go off in the trainer's loop.
+    """
+    _signal.signal = _watched(_signal.signal, lambda number, *rest: number in _TIMER_SIGNALS)
+    signal.alarm = _watched(signal.alarm, lambda seconds: seconds != 0)
+    signal.setitimer = _watched(signal.setitimer, lambda which, seconds, *rest: seconds != 0)
+
+
+def _watched(original: Callable[..., Any], is_for_an_alarm: Callable[..., bool]) -> Callable[..., Any]:
+    @wraps(original)
+    def watched(*args: Any) -> Any:
+        tried_alarm = _tried_alarm.get()
+        if tried_alarm and threading.current_thread() is not threading.main_thread() and is_for_an_alarm(*args):
+            tried_alarm.set()
+            raise _NotOnMainThread
+        return original(*args)
+
+    return watched
