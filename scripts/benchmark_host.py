@@ -173,7 +173,7 @@ class _PolicyWithoutModel(Policy):
 
 
 def _make_words_and_tokenizer() -> tuple[list[str], Any]:
-    """Each word is one token. With its space it has five characters, which is about what English takes."""
+    """Words, and a tokenizer in which each is one token. With its space it has five characters, about as in English."""
     draws = random.Random(0)
     words = [" " + "".join(draws.choices(string.ascii_lowercase, k=4)) for _ in range(20_000)]
     core = Tokenizer(models.BPE())
@@ -187,7 +187,7 @@ def _make_words_and_tokenizer() -> tuple[list[str], Any]:
 
 
 def _as_of_rank(episode: Episode, rank: int) -> Episode:
-    """Another first id makes it an episode that shares nothing with the original. Playing it would take longer."""
+    """A copy with another first id, so that it shares nothing with the original. Playing one would take longer."""
     rows = to_rows(episode.turns)
     kept, added, *rest = rows[0]
     rows[0] = (kept, to_bytes([rank]) + added[ID_BYTES:], *rest)  # type: ignore[assignment]
@@ -198,7 +198,7 @@ def _as_of_rank(episode: Episode, rank: int) -> Episode:
     return replace(episode, group=episode.group + rank, turns=turns)
 
 
-def _play_own_share(workload: Workload, episode_count: int, ranks: Any) -> tuple[list[Episode], float]:
+def _play_own_episodes(workload: Workload, episode_count: int, ranks: Any) -> tuple[list[Episode], float]:
     """This rank's episodes, and the seconds that they took outside the engine."""
     words, tokenizer = _make_words_and_tokenizer()
     template = ChatTemplate(tokenizer, name="chatml")
@@ -225,7 +225,7 @@ def _measure_here(workload: Workload, episode_count: int) -> Result:
     args = train_grpo.parse(None, ["--env", "calculator"])
     ranks: Any = _OneOfEight()
     start_gib = host_peak_gib()
-    own, rollout_seconds = _play_own_share(workload, episode_count * workload.episodes_factor, ranks)
+    own, rollout_seconds = _play_own_episodes(workload, episode_count * workload.episodes_factor, ranks)
     for rank in range(1, _RANKS):
         ranks.arriving.append(pickle.dumps(RankEpisodes([_as_of_rank(episode, rank) for episode in own])))
 
@@ -261,7 +261,7 @@ def measure(name: str, episode_count: int = _FULL_SIZE) -> Result:
 
 
 def table(results: dict[str, Result]) -> str:
-    """In Markdown."""
+    """The results as a Markdown table."""
     lines = [
         "| workload | episodes | peak memory | before the step | Python outside the rollout | in the rollout |",
         "| --- | --- | --- | --- | --- | --- |",

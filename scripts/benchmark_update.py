@@ -100,6 +100,18 @@ def alternate(jobs: list[Callable[[], int]], repeats: int) -> list[tuple[float, 
     return [(median(own[1:]), result) for own, result in zip(times, results, strict=True)]
 
 
+def matrix_products(size: int, policy: Policy) -> Callable[[], int]:
+    """A job for `alternate` that runs at the machine's peak, and returns how many operations it took."""
+    left, right = torch.randn(2, size, size, dtype=policy.config.dtype, device=policy.ranks.device)
+
+    def products() -> int:
+        for _ in range(20):
+            torch.mm(left, right)
+        return 20 * 2 * size**3
+
+    return products
+
+
 def compare(policy: Policy, repeats: int, show: Callable[..., None]) -> None:
     """The update against the machine's peak, and on the tree against rows."""
     _require_tree(policy)
@@ -131,13 +143,7 @@ def _require_tree(policy: Policy) -> None:
 def _against_peak(policy: Policy, episodes: list[Episode], repeats: int) -> tuple[str, str]:
     """The table's last two cells: the result, and what was measured."""
     size = 8192 if torch.cuda.is_available() else 2048
-    left, right = torch.randn(2, size, size, dtype=policy.config.dtype, device=policy.ranks.device)
-
-    def products() -> int:
-        for _ in range(20):
-            torch.mm(left, right)
-        return 20 * 2 * size**3
-
+    products = matrix_products(size, policy)
     on_tree, on_products = alternate([partial(update, policy, episodes, as_tree=True), products], repeats)
     seconds, tokens = on_tree
     peak_seconds, peak_operations = on_products

@@ -30,7 +30,7 @@ _TIMEOUT_SECONDS = 420  # A check that takes this long has hung.
 
 
 def _describe_machine(device: str) -> int:
-    """Returns the number of ranks to use."""
+    """Print the devices and libraries. Returns the number of ranks to use."""
     import torch
     import transformers
 

@@ -71,7 +71,7 @@ class _Computed:
 
 
 def _check_tree(folder: Path, ranks: Ranks) -> None:
-    """bf16 is never exact, so the tree may be as far from fp32 as plain bf16 passes are, with some room."""
+    """Compare the tree with fp32. bf16 is never exact, so it may be as far off as plain passes are, with some room."""
     batch = TokenBatch(_forking_episodes())
     advantages = torch.randn(batch.size, generator=torch.Generator().manual_seed(0)).to(ranks.device)
     for name in ("Qwen3-0.6B", "Gemma-3-1B", "gpt-oss-20b", "Qwen3.5-0.8B"):
@@ -138,7 +138,7 @@ def _on_tree(folder: Path, ranks: Ranks, batch: TokenBatch, advantages: torch.Te
 
 
 class Dice(Env):
-    """A random model says nothing that could be scored, so each reply seeds its own reward."""
+    """An env in which each reply seeds its own reward, since a random model says nothing that could be scored."""
 
     @classmethod
     def tasks(cls, split: str) -> list[dict[str, Any]]:
@@ -152,7 +152,7 @@ class Dice(Env):
 
 
 def _train(model: Path, out: Path, ranks: Ranks, *flags: str) -> list[dict[str, Any]]:
-    """Returns the metrics of each step. The run stops by itself if the trainer and the engine disagree."""
+    """Train, and return each step's metrics. The run stops by itself if the trainer and the engine disagree."""
     common = f"--group-size 4 --prompts-per-step {2 * ranks.count} --max-turns 2 --max-turn-tokens 16 --batched"
     common += f" --max-context-tokens 512 --eval-every 0 --lr 1e-4 --dtype {str(_DTYPE).removeprefix('torch.')}"
     places = ["--model", str(model), "--out", str(out), "--env", f"{__file__}:Dice"]
@@ -233,14 +233,7 @@ def _check_speed(folder: Path, ranks: Ranks) -> None:
     say(f"  {model}, {groups} x 8 episodes, prompts of {prompt_tokens} and replies of {reply_tokens}:")
 
     policy = Policy(ModelConfig(_make_model("Qwen2.5-1.5B", folder, ranks), _DTYPE), ranks)
-    size = 8192 if _ON_GPU else 512
-    matrices = torch.randn(2, size, size, dtype=_DTYPE, device=ranks.device)
-
-    def products() -> int:
-        for _ in range(20):
-            torch.mm(*matrices)
-        return 20 * 2 * size**3
-
+    products = benchmark_update.matrix_products(8192 if _ON_GPU else 512, policy)
     on_tree = partial(benchmark_update.update, policy, episodes, True)
     on_rows = partial(benchmark_update.update, policy, episodes, False)
     tree, rows, peak = benchmark_update.alternate([on_tree, on_rows, products], repeats=3)

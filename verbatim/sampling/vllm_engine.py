@@ -14,6 +14,7 @@ from verbatim.model_files import StoredLayout, load_tokenizer
 from verbatim.ranks import Ranks
 from verbatim.sampling.engine import Engine, EngineConfig, Requests, Samples, Weights, has_just_stopped
 from verbatim.sampling.vllm_start import start_llm, takes_images
+from verbatim.training.export import with_untrained_parts
 from verbatim.user_error import UserError
 
 
@@ -146,7 +147,8 @@ class VllmEngine(Engine):
     def _reload(self, weights: Weights) -> list[str]:
         """Load the weights. Returns the parameters that vLLM loaded in some earlier sync, and not in this one."""
         if self._has_tower:
-            weights = _with_towers(weights, StoredLayout(self.config.model))
+            # A tower never changes, but vLLM drops all its weights when it sleeps.
+            weights = with_untrained_parts(weights, StoredLayout(self.config.model), ["lm_head.weight"])
         loaded = reload_weights(self.llm, weights, self.on_gpu)
         self._ever_loaded |= loaded
         return sorted(self._ever_loaded - loaded)
@@ -184,15 +186,6 @@ class VllmEngine(Engine):
         self.llm.llm_engine.engine_core.shutdown()
         del self.llm
         gc.collect()
-
-
-def _with_towers(weights: Weights, stored: StoredLayout) -> Weights:
-    """The weights, and then the towers from the model's files. A tower never changes, but vLLM drops it to sleep."""
-    names = ["lm_head.weight"]  # A stored copy of a tied head would be stale.
-    for name, tensor in weights:
-        names.append(name)
-        yield name, tensor
-    yield from stored.tensors_beside(names)
 
 
 # ---- Giving vLLM new weights, with the parts that its own reload would leave stale ----
