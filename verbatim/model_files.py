@@ -520,6 +520,16 @@ class StoredLayout:
                 with safe_open(file, "pt") as opened:
                     yield name, opened.get_tensor(name)
 
+    def with_untrained_parts(
+        self, weights: Iterable[tuple[str, "torch.Tensor"]], tied_names: Iterable[str]
+    ) -> Iterator[tuple[str, "torch.Tensor"]]:
+        """The weights, and then the towers and whatever else the files hold, just as they hold it."""
+        names = list(tied_names)  # A stored copy of a tied head would be stale.
+        for name, tensor in weights:
+            names.append(name)
+            yield name, tensor
+        yield from self.tensors_beside(names)
+
     def write_configs(self, folder: Path) -> None:
         """Write the whole model's configuration, marked as fp32 like the trained weights, and its processor's."""
         config = load_config(self._folder)

@@ -148,7 +148,10 @@ _MOVED_NAMES = {
     },
     "verbatim.data.supervised": {"verbatim.data": "examples=supervised"},
     "verbatim.data.tasks": {"envs.prompts": "Prompts"},
-    "verbatim.images.processor": {"verbatim.images.processor": "encode=encode_with_images"},
+    "verbatim.images.processor": {
+        "verbatim.images.processor": "encode=encode_with_images",
+        "verbatim.sampling.engine": "EngineConfig",
+    },
     "verbatim.run.folder": {"verbatim.run": "changes=folder"},
     "verbatim.run.shared_flags": {"verbatim.run": "flag_words=shared_flags"},
     "verbatim.sampling.engine": {
@@ -176,6 +179,7 @@ _MOVED_NAMES = {
     },
     "verbatim.sampling.transformers_engine": {"verbatim.check": "Receipt=WeightFingerprints"},
     "verbatim.sampling.vllm_engine": {"verbatim.check": "Receipt=WeightFingerprints"},
+    "verbatim.templates.derived_parser": {"verbatim.templates": "probe_messages"},
     "verbatim.templates.inspector": {"envs.base": "Reply", "verbatim.templates.probe": "Probe"},
     "verbatim.templates.probe": {"verbatim.templates.probe_messages": "ARGUMENTS CALL REASONING_FIELDS"},
     "verbatim.training.policy": {

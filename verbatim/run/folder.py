@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import filelock
@@ -157,7 +158,7 @@ class _FolderLock(filelock.FileLock):
 
 
 class RunFolder:
-    """A run's folder. Rank 0 holds a lock on it until `lock.close()`, or until the process ends in any way.
+    """A run's folder. Rank 0 holds a lock on it until `release`, or until the process ends in any way.
 
     A run that is already there stays as it is until `record`, since the resume may yet be refused.
     """
@@ -181,7 +182,11 @@ class RunFolder:
         defaults = completed(args).defaults
         self._template_source = template_source
         with in_start_folder():
-            self.config = ranks.on_main(lambda: self._claim(flags, defaults, script))
+            try:
+                self.config = ranks.on_main(lambda: self._claim(flags, defaults, script))
+            except BaseException:
+                self.release()  # A program may go on to try other flags.
+                raise
             self.typed_path = Path(self.config["flags"]["out"])  # for messages
             self.path = self.typed_path.absolute()
         self.started = datetime.fromisoformat(self.config["started"])
@@ -394,8 +399,10 @@ def why_fixed(name: str, old: Flags, new: Flags) -> str | None:
     """Why a flag that differs cannot change even with --allow-changes, or None if it can."""
     if name in ("model", "lora_rank", "lora_alpha"):
         return "the checkpoint's weights depend on it"
-    if name == "advantage" and "gae" in (old[name], new[name]):
-        return "it would add or remove the critic"
+    if name == "advantage":
+        need_critic = resolve_name("advantages:NEED_CRITIC")  # A fork may have added to it.
+        if (old[name] in need_critic) != (new[name] in need_critic):
+            return "it would add or remove the critic"
     if name in ("max_staleness", "prompts_per_step") and old.get("max_staleness"):
         return "the checkpoint lists the groups that were in flight"
     return None

@@ -14,7 +14,6 @@ from verbatim.model_files import StoredLayout, load_tokenizer
 from verbatim.ranks import Ranks
 from verbatim.sampling.engine import Engine, EngineConfig, Requests, Samples, Weights, has_just_stopped
 from verbatim.sampling.vllm_start import start_llm, takes_images
-from verbatim.training.export import with_untrained_parts
 from verbatim.user_error import UserError
 
 
@@ -148,7 +147,7 @@ class VllmEngine(Engine):
         """Load the weights. Returns the parameters that vLLM loaded in some earlier sync, and not in this one."""
         if self._has_tower:
             # A tower never changes, but vLLM drops all its weights when it sleeps.
-            weights = with_untrained_parts(weights, StoredLayout(self.config.model), ["lm_head.weight"])
+            weights = StoredLayout(self.config.model).with_untrained_parts(weights, ["lm_head.weight"])
         loaded = reload_weights(self.llm, weights, self.on_gpu)
         self._ever_loaded |= loaded
         return sorted(self._ever_loaded - loaded)

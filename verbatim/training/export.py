@@ -3,13 +3,13 @@
 import copy
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
-from verbatim.model_files import StoredLayout, write_weights
+from verbatim.model_files import write_weights
 from verbatim.run.folder import make_empty_folder, replace_folder
 from verbatim.user_error import UserError, first_line
 
@@ -43,7 +43,7 @@ def export(folder: Path, policy: "Policy", template: Any, base_model: str) -> No
         make_empty_folder(aside)
         if policy.stored_layout:
             tied_names = policy.model.all_tied_weights_keys
-            write_weights(aside, with_untrained_parts(weights, policy.stored_layout, tied_names))
+            write_weights(aside, policy.stored_layout.with_untrained_parts(weights, tied_names))
             policy.stored_layout.write_configs(aside)
             if template.processor_kwargs:
                 from verbatim.images.processor import save_settings
@@ -77,17 +77,6 @@ def _gathered_weights(policy: "Policy") -> Iterator[tuple[str, "Tensor"]]:
                 f"the weights hold inf or nan, first in {name}, so no model was written. "
                 "Export an earlier checkpoint with checkpoint.py, or train again with a lower --lr or --weight-decay."
             )
-
-
-def with_untrained_parts(
-    weights: Iterable[tuple[str, "Tensor"]], stored: StoredLayout, tied_names: Iterable[str]
-) -> Iterator[tuple[str, "Tensor"]]:
-    """The weights, and then the towers and whatever else the original files hold, just as they hold it."""
-    names = list(tied_names)  # A stored copy of a tied head would be stale.
-    for name, tensor in weights:
-        names.append(name)
-        yield name, tensor
-    yield from stored.tensors_beside(names)
 
 
 def _write_config(folder: Path, model: Any) -> None:

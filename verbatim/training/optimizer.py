@@ -144,7 +144,7 @@ class ManagedOptimizer:
                 f"the optimizer's {name} cannot be saved. Keep tensors and numbers there, not {value!r:.60}."
             )
 
-        form = {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
+        form: dict[str, Any] = {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
         if isinstance(value, DTensor):
             form["shard_dim"] = getattr(value.placements[-1], "dim", None)
         else:

@@ -155,6 +155,11 @@ def _plain_step(value: Any) -> Step:
     with suppress(UserError):  # The rollout raises it, if it comes to need the observation.
         if step.observation:
             step.observation = checked_messages(step.observation, "step", sys.maxsize)
+    for name in vars(step).keys() - vars(Step()).keys():  # A subclass may keep anything there, such as a connection.
+        try:
+            pickle.dumps(getattr(step, name))
+        except Exception:
+            delattr(step, name)
     return step
 
 

@@ -182,15 +182,21 @@ def _raise_in(thread: threading.Thread, exception: type[BaseException]) -> None:
 _STUCK_AFTER_TRIES = 5  # A loop that this many interrupts have not freed gets no new episodes until it moves again.
 
 
-@cache
+_own_loops: dict[str, asyncio.AbstractEventLoop] = {}
+
+
 def loop_on_thread(name: str) -> asyncio.AbstractEventLoop:
-    """An event loop for our own code, which no env can block."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True, name=name).start()
-    return loop
+    """An event loop for our own code, which no env can block. Each name has one."""
+    if name not in _own_loops:
+        loop = asyncio.new_event_loop()
+        if _own_loops.setdefault(name, loop) is loop:  # Several threads may have come here at once.
+            threading.Thread(target=loop.run_forever, daemon=True, name=name).start()
+        else:
+            loop.close()
+    return _own_loops[name]
 
 
-os.register_at_fork(after_in_child=loop_on_thread.cache_clear)  # A child has none of its parent's threads.
+os.register_at_fork(after_in_child=_own_loops.clear)  # A child has none of its parent's threads.
 
 
 class _ThreadPerJob(ThreadPoolExecutor):
