@@ -6,7 +6,7 @@ calls, and each may hold names. The arguments are JSON, literals as in Python, o
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -244,7 +244,7 @@ def choose_parser(write: Write, ordinary: str, is_parallel: bool) -> tuple[str, 
     messages = [SAMPLE_CALLS[:1], SAMPLE_CALLS] if is_parallel else [SAMPLE_CALLS[:1]]
     texts = [write(calls) for calls in messages]
     expected = [[one["function"] for one in calls] for calls in messages]
-    derived = ((DERIVED, parser) for parser in derive(write, ordinary, is_parallel))
+    derived: Iterable[tuple[str, Any]] = ((DERIVED, parser) for parser in derive(write, ordinary, is_parallel))
     for name, parser in chain(TOOL_FORMATS.items(), derived):
         read = []
         for text in texts:
