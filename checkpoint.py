@@ -189,11 +189,10 @@ class Checkpoints:
         run = self.folder.parent
         config = read_config(run)
         stretches: dict[int, dict[int, float]] = {}  # Each has its scores by step.
-        for row in read_metrics(run):
-            step = row["step"]
-            if step not in steps:
-                continue
-            score = _score(row, flags_at(config, step))
+        rows = {row["step"]: row for row in read_metrics(run)}
+        lowest = min([0, *(row.get("eval/reward_min") or 0 for row in rows.values())])
+        for step in sorted(rows.keys() & steps):
+            score = _score(rows[step], flags_at(config, step), lowest)
             if score is not None:
                 stretch = bisect_left(config.get("evaluation_breaks", []), step)
                 stretches.setdefault(stretch, {})[step] = score
@@ -285,13 +284,17 @@ class TrainingRun:
             self.exit_status = self.checkpoints.conclude(steps.done, trained, self._setup.template, args.model)
 
 
-def _score(row: dict[str, Any], flags: dict[str, Any]) -> float | None:
-    """How good a step's evaluation was, where higher is better. It is None if the step had none."""
+def _score(row: dict[str, Any], flags: dict[str, Any], lowest_reward: float) -> float | None:
+    """How good a step's evaluation was, where higher is better. It is None if the step had none.
+
+    It is over all of the tasks, so that an evaluation gains nothing when its hard ones fail.
+    """
+    unscored = row.get("eval/unscored", 0)
     is_distilling = flags.get("advantage") == "none"  # Its rewards are not trained.
     if row.get("eval/reward") is not None and not is_distilling:
-        return row["eval/reward"]
+        return (1 - unscored) * row["eval/reward"] + unscored * lowest_reward
     cost = row.get("eval/teacher_kl" if is_distilling else "eval/loss")
-    return None if cost is None else -cost
+    return None if cost is None else -cost / (1 - unscored)
 
 
 def _state(models: Mapping[str, "ShardedModel"]) -> dict[str, Any]:

@@ -83,7 +83,7 @@ class Episode:
     task: dict[str, Any] = field(default_factory=dict)  # the row, with long values cut
     task_id: str = ""  # a hash of the whole row, so it is the same in every step and run
     source: str = ""  # the name of its data set, where there are several
-    # One for each turn, if the episode is not a single conversation. `messages` then holds one after another.
+    # One for each turn, if `messages` holds several conversations, or the env wrote as the assistant in mid-episode.
     contexts: list[Context] = field(default_factory=list)
 
     @property

@@ -15,7 +15,7 @@ A step plays a group of episodes for each of its tasks. By default it then maxim
 
 docs/forking.md shows how to change it, and how to write a loop of your own on `Run`.
 The same command with the same --out resumes a run.
-An error, Ctrl-C, SIGTERM and SIGUSR1 all save the last finished step first.
+An error, Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 all save the last finished step first.
 """
 
 import argparse
@@ -267,6 +267,9 @@ def learn(
         turns=[turn for _, turn in turns],
     )
 
+    advantages = estimate(args.advantage, rollouts)
+    metrics = {"reward/no_advantage": float((advantages == 0).double().mean())}
+
     kl_is_in_reward = bool(args.kl_coef) and args.kl_in == "reward"
     old_scores = None
     if kl_is_in_reward or teacher:
@@ -277,10 +280,7 @@ def learn(
         penalties = -args.kl_coef * KL_ESTIMATORS[args.kl_estimator](old_scores.outputs - reference_logprobs)
         advantages = with_penalties(args.advantage, rollouts, penalties)
         rollouts = replace(rollouts, rewards=rewards + penalties)  # The critic learns the penalised return.
-    else:
-        advantages = estimate(args.advantage, rollouts)
 
-    metrics: dict[str, float] = {}
     if teacher:
         assert old_scores
         log_ratio = teacher.logprobs(batch) - old_scores.outputs
@@ -439,7 +439,10 @@ class Run:
             self.collector = collector
             if args.teacher:
                 teacher_folder = collector.fetch_model("teacher", args.teacher).folder
-                check_teacher(args.teacher, teacher_folder, collector.template.tokenizer, collector.max_context_tokens)
+                tokenizer = collector.template.tokenizer
+                check_teacher(
+                    args.teacher, teacher_folder, tokenizer, collector.max_context_tokens, collector.has_images
+                )
 
             # Start vLLM before the trainer: it sizes its cache from the GPU memory that is free.
             with TrainingRun(collector, "train_grpo") as files, collector.started(files.folder.started) as engine:
@@ -465,6 +468,7 @@ class Run:
         if self.args.teacher:
             config = replace(self.policy.config, folder=collector.models["teacher"].folder)
             self.teacher = Teacher(config, collector.ranks, self.args.temperature)
+            self.teacher.accept_endings_of(collector.model_folder, collector.template)
         models = [model for model in (self.policy, self.critic, self.reference, self.teacher) if model]
         self._handover = Handover(collector.engine, self.policy, models, collector.dtype)
         return {"policy": self.policy, "critic": self.critic} if self.critic else {"policy": self.policy}
@@ -488,7 +492,7 @@ def load_models(args: argparse.Namespace, collector: "Collector") -> tuple["Poli
     ranks = collector.ranks
     config = ModelConfig.from_flags(args, collector.model_folder)
     policy = Policy(config, ranks, args.temperature, args.lora_rank, args.lora_alpha, args.seed)
-    if any(ranks.gather(collector.template.has_met_images)):
+    if collector.has_images:
         policy.prepare_for_images()
     critic = None
     if args.advantage in NEED_CRITIC:

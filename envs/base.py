@@ -83,7 +83,10 @@ class Env:
 
     @classmethod
     def check(cls, task: Row) -> None:
-        """Raise ValueError for a row of --data that this env cannot use. Runs on every row at start-up."""
+        """Raise ValueError for a row of --data that this env cannot use. Runs on every row at start-up.
+
+        It is also given the --env-kwargs that its signature names.
+        """
 
     @classmethod
     def score_group(cls, task: Row, episodes: list[Episode]) -> Any:

@@ -33,7 +33,9 @@ def flags(model, out, *extra, env="Noise"):
 
 def call(main, arguments):
     """Call a script's `main` here, and take back the signal handlers and the lock that it sets."""
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    handlers = {
+        number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+    }
     if "--out" in arguments and (Path(arguments[arguments.index("--out") + 1]) / ".lock").exists():
         gc.collect()
     try:

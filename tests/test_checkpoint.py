@@ -2,10 +2,14 @@
 
 import gc
 import json
+import os
+import pty
 import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from datetime import datetime
 
@@ -17,6 +21,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import checkpoint
 import rollout
+from episode import Episode, Turn
+from verbatim.run.metrics import summarise_evaluation
 from verbatim.user_error import UserError
 
 pytestmark = pytest.mark.slow
@@ -291,3 +297,39 @@ def test_a_checkpoint_is_exported_with_the_template_that_it_was_trained_with(tin
         tokenizer = AutoTokenizer.from_pretrained(tmp_path / word)
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
         assert prompt.startswith(f"{word} {step}<|im_start|>user")
+
+
+@pytest.mark.parametrize(
+    ("rewards", "best"),
+    [
+        ([[1, 1, 0, 0], [1, 1, None, None]], 1),
+        ([[1, 1, None, None], [1, 1, 1, 0]], 2),
+        ([[-1, -1, -9, -9], [-1, -1, None, None]], 1),
+        ([[1, 0, 0, None], [1, 1, 0, None]], 2),
+    ],
+)
+def test_an_evaluation_gains_nothing_by_its_failures(rewards, best, tiny_model, tmp_path, monkeypatch, capsys):
+    scores = iter([rewards[0], *rewards])
+
+    def evaluate(collector):
+        turns = [[] if reward is None else [Turn([1], [2], reward=reward)] for reward in next(scores)]
+        return [], summarise_evaluation([Episode(group, turns=own) for group, own in enumerate(turns)], 1, 1.0)
+
+    monkeypatch.setattr(rollout.Collector, "evaluate", evaluate)
+    train(tiny_model(), tmp_path, "--keep-best", "--eval-every", 1)
+    assert f"best evaluation is that of {tmp_path}/checkpoints/step-00000{best}" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_run_whose_terminal_closes_saves(tiny_model, tmp_path):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, runs.ROOT / "train_grpo.py", *runs.flags(tiny_model(), tmp_path, "--steps", 9999)]
+    process = subprocess.Popen(command, env=runs.environment(), preexec_fn=lambda: os.login_tty(theirs))
+    os.close(theirs)
+    try:
+        with open(ours, "rb", buffering=0) as terminal:
+            next(line for line in terminal if b"reward" in line)
+        assert process.wait(120) == 128 + signal.SIGHUP
+    finally:
+        process.kill()
+    assert (tmp_path / "checkpoints" / f"step-{runs.metrics(tmp_path)[-1]['step']:06d}").is_dir()

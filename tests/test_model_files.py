@@ -333,3 +333,10 @@ def test_tensors_that_transformers_does_not_load_are_exported_too(tmp_path):
     runs.train(model, tmp_path / "run", "--steps", 1)
     runs.call(checkpoint.main, [tmp_path / "run" / "checkpoints" / "step-000001", tmp_path / "exported"])
     assert runs.weights(tmp_path / "exported").keys() == runs.weights(model).keys()
+
+
+def test_an_adapter_beside_the_weights_is_refused(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(UserError, match="holds a LoRA adapter .*adapter_config.json.*merge_and_unload"):
+        runs.train(folder, tmp_path / "run")

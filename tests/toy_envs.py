@@ -35,6 +35,15 @@ class Tied(Noise):
         return Step(0.2, done=True)
 
 
+class PaysByTask(Noise):
+    def reset(self, task):
+        self.pay = int(task["text"][-1])
+        return super().reset(task)
+
+    def step(self, reply):
+        return Step(self.pay, done=True)
+
+
 class Uneven(Noise):
     """One task in three always has a long reply."""
 

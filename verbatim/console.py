@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -12,7 +13,7 @@ from tqdm import tqdm
 def say(text: str) -> None:
     """Print on rank 0, above the progress bar. Control characters in sampled text are shown, not obeyed."""
     if os.environ.get("RANK", "0") == "0":
-        with tqdm.external_write_mode():
+        with suppress(OSError), tqdm.external_write_mode():  # A run whose terminal has closed must still save.
             print("".join(map(_shown, text)), flush=True)
 
 

@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -62,8 +62,9 @@ def run_script(main: Callable[[], int | None]) -> NoReturn:
             print(f"stopping{where}: another rank has ended. Its error is the cause.", file=sys.stderr)
         else:
             print(f"unexpected error{where}:\n{traceback.format_exc()}", file=sys.stderr)
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with suppress(OSError):  # The terminal may be gone.
+        sys.stdout.flush()
+        sys.stderr.flush()
     if status and has_other_ranks:
         os._exit(status)  # An orderly shutdown would wait for ranks that are waiting for this one.
     # Python joins its threads at exit, and a hung env may own one.
@@ -110,6 +111,7 @@ _Handler = Callable[[int, FrameType | None], object]
 _USUAL_HANDLERS: dict[int, _Handler | signal.Handlers] = {
     signal.SIGTERM: signal.SIG_DFL,
     signal.SIGUSR1: signal.SIG_DFL,
+    signal.SIGHUP: signal.SIG_DFL,
     signal.SIGINT: signal.default_int_handler,
 }
 _installed: dict[int, _Handler] = {}
@@ -121,6 +123,8 @@ def catch_stop_signals(handler: _Handler) -> None:
     if threading.current_thread() is not threading.main_thread():
         return
     for number in _USUAL_HANDLERS:
+        if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+            continue  # Under nohup, the run is meant to outlive its terminal.
         signal.signal(number, handler)
         _installed[number] = handler
 

@@ -10,8 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from runs import episodes, train, write_jsonl
 
+import envs
 import rollout
-from verbatim.data.tasks import Task, content_hash, mixed_positions, set_names
+from verbatim.data.tasks import (
+    DataOptions,
+    DataRecord,
+    Task,
+    content_hash,
+    env_of,
+    load_tasks,
+    mixed_positions,
+    set_names,
+)
 from verbatim.user_error import UserError
 
 
@@ -169,3 +179,104 @@ def test_a_reply_goes_on_from_a_prefill(extra, tiny_model, tmp_path):
     assert first == "<|im_start|>user\n1 + 1?<|im_end|>\n<|im_start|>assistant\nLet me see."
     assert second.startswith(first) and second.count("Let me see.") == 1 and second.count("assistant\n") == 2
     assert [message["role"] for message in episode.messages] == ["user", "assistant"] * 2
+
+
+def asked(question, system=None):
+    return [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": question}]
+
+
+def split_of(tmp_path, record, **sources):
+    """The numbers of the rows that are trained and held out, where each source is a list of rows."""
+    files = [str(write_jsonl(tmp_path / f"{name}.jsonl", rows)) for name, rows in sources.items()]
+    tasks = load_tasks(["train", "eval"], "prompts", {}, files, None, DataOptions(record=record))
+    return [{tasks[split][place].row["n"] for place in range(len(tasks[split]))} for split in ("train", "eval")]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda text: {"prompt": asked(text)},
+        lambda text: {"messages": [*asked(f"{text}\n", "Be brief."), {"role": "assistant", "content": "4"}]},
+        lambda text: {"conversations": [{"from": "human", "value": text}]},
+        lambda text: {"prompt": asked([{"type": "text", "text": text}])},
+    ],
+)
+def test_a_question_lies_on_one_side_in_whatever_form(form, tmp_path):
+    strings = [{"question": f"{n}?", "n": n} for n in range(100)]
+    trained, held_out = split_of(tmp_path, DataRecord(), a=strings, b=[form(f"{n}?") | {"n": n} for n in range(100)])
+    assert not trained & held_out and len(trained | held_out) == 100 and 10 <= len(held_out) <= 20
+
+
+def test_tasks_that_differ_only_in_their_system_message_are_still_split(tmp_path):
+    rows = [{"prompt": asked("Begin.", f"You are number {n}."), "n": n} for n in range(40)]
+    assert [len(side) for side in split_of(tmp_path, DataRecord(), a=rows)] == [36, 4]
+
+
+def test_a_run_of_the_second_release_keeps_its_split(tmp_path):
+    strings = [{"question": f"{n}?", "n": n} for n in range(20)]
+    saved = {"began_in_first_release": False, "held_out": f"{content_hash('3?'):016x} {content_hash(asked('5?')):016x}"}
+    messages = [{"prompt": asked(f"{n}?"), "n": n} for n in range(20)]
+    assert split_of(tmp_path, DataRecord(saved), a=strings, b=messages) == [set(range(20)), {3, 5}]
+
+
+@pytest.mark.slow
+def test_no_change_of_sources_moves_a_question_to_the_other_side(tiny_model, tmp_path):
+    out = tmp_path / "run"
+    first = texts(tmp_path, "row", range(40))
+    train(tiny_model(), out, "--data", first, *WHOLE_FILE, "--steps", 1)
+    trained, held_out = set(played(out, 1)), set(played(out, 0, "eval"))
+    later = write_jsonl(tmp_path / "later.jsonl", [{"text": text} for text in [*trained, *map(str, range(20))]])
+    train(tiny_model(), out, "--data", later, *WHOLE_FILE, "--steps", 2, "--allow-changes")
+    assert len(played(out, 2, "eval")) == 2 and not trained & set(played(out, 2, "eval"))
+    train(tiny_model(), out, "--data", first, "--eval-data", later, *WHOLE_FILE, "--steps", 3, "--allow-changes")
+    assert set(played(out, 3)) == trained and len(held_out) == 4
+
+
+@pytest.mark.parametrize(("counts", "size"), [([12], 3), ([8, 4], 3), ([7], 2)])
+def test_refills_draw_no_task_twice_while_others_are_left(counts, size):
+    for step in (1, 2, 3):
+        draws = [mixed_positions(counts, None, 0, step, size, refill) for refill in range(sum(counts) // size)]
+        assert max(Counter(sum(draws, [])).values()) == 1
+
+
+@pytest.mark.parametrize("source", ["lighteval/MATH", "math_dapo", "AIME2024", "MetaMathQA", "hendrycks-math500"])
+def test_a_data_source_picks_the_math_env_by_a_whole_word(source):
+    assert env_of({"data_source": source}) == "math"
+
+
+@pytest.mark.parametrize("source", ["claimed_facts", "aftermath_reports", "Mathilda"])
+def test_a_data_source_that_only_contains_such_a_word_picks_none(source):
+    with pytest.raises(ValueError, match="names no env"):
+        env_of({"data_source": source})
+
+
+def test_unchanged_rows_are_checked_once_and_any_change_has_them_checked_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    code = tmp_path / "counted.py"
+    code.write_text(
+        "from envs import Env\n"
+        "class Counted(Env):\n"
+        "    checks = []\n"
+        "    @classmethod\n"
+        "    def check(cls, task, bad=0):\n"
+        "        cls.checks.append(task)\n"
+        "        if task['n'] == bad:\n"
+        "            raise ValueError('bad')\n"
+    )
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"n": n} for n in range(1000)])
+    checks = envs.load(f"{code}:Counted").checks
+
+    def read(**kwargs):
+        checks.clear()
+        options = DataOptions(skip_bad_rows=True, check_settings=[])
+        tasks = load_tasks(["train", "eval"], f"{code}:Counted", kwargs, str(data), None, options)
+        return len(checks), tasks["train"].indices.tolist(), options.record.as_json(), options.record.notes
+
+    count, *first = read()
+    assert count == 1000 and "skipped 1 of 1,000" in first[-1][0]
+    assert list(read()) == [0, *first]
+    assert "row 6" in read(bad=5)[-1][0]
+    code.write_text(code.read_text() + "\n")
+    assert read()[0] == 1000
+    data.write_text(data.read_text().replace("999", "998"))
+    assert read()[0] == 1000

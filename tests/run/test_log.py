@@ -14,6 +14,18 @@ from episode import Episode, Turn
 from verbatim.run.log import spread_of
 
 
+@pytest.fixture(autouse=True)
+def private_wandb(monkeypatch, tmp_path_factory):
+    import wandb
+
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path_factory.mktemp("wandb")))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:1")
+    yield
+    wandb.teardown()
+
+
 def test_logged_episodes_are_the_worst_the_best_a_failure_and_a_spread_over_tasks():
     episodes = [Episode(index // 4, turns=[Turn([1], [2], reward=0.5)]) for index in range(400)]
     episodes[133].turns[0].reward, episodes[271].turns[0].reward, episodes[399].stop_reason = 0, 1, "error"

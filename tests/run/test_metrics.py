@@ -1,10 +1,11 @@
 """Metrics, and the warning about tied groups."""
 
 import pytest
+import runs
 from runs import train
 
 from episode import Episode, Turn
-from verbatim.run.metrics import summarise
+from verbatim.run.metrics import summarise, summarise_evaluation
 
 
 def test_a_metric_says_how_many_episodes_reported_it():
@@ -23,3 +24,16 @@ def test_a_metric_says_how_many_episodes_reported_it():
 def test_three_tied_steps_in_a_row_get_a_warning(env, steps, warnings, tiny_model, tmp_path, capsys):
     train(tiny_model(), tmp_path, "--steps", steps, env=env)
     assert capsys.readouterr().out.count("every group was tied") == warnings
+
+
+def test_an_evaluation_is_also_scored_over_the_tasks_that_did_not_run():
+    episodes = [Episode(n, turns=[Turn([1], [2], reward=float(n < 4))] * (n < 8)) for n in range(10)]
+    metrics = summarise_evaluation(episodes, 1, 1.0)
+    assert [metrics[f"eval/{name}"] for name in ("reward", "reward_all", "unscored")] == pytest.approx([0.5, 0.4, 0.2])
+
+
+@pytest.mark.parametrize(("algo", "warnings"), [("grpo", 1), ("reinforce_pp", 0)])
+def test_tied_groups_get_no_warning_where_they_still_teach(algo, warnings, tiny_model, tmp_path, capsys):
+    rows = runs.train(tiny_model(), tmp_path, "--algo", algo, "--steps", 3, "--prompts-per-step", 5, env="PaysByTask")
+    assert capsys.readouterr().out.count("every group was tied") == warnings
+    assert all(row["reward/tied_groups"] == 1 and (row["policy/grad_norm"] == 0) == warnings for row in rows)

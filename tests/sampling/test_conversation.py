@@ -1,6 +1,7 @@
 """Prompts that end inside the assistant's message, and prompts that are sent as they are."""
 
 import pytest
+from scripted import Observes, play
 from templates_at_hand import NAMES, NOW, encode, full_render, load
 from test_call_probe import OPENING, TOOLS
 from tiny import make_tokenizer
@@ -79,3 +80,18 @@ def test_a_model_with_no_template_takes_raw_prompts(adds_bos):
     assert template.history_change() is None
     with pytest.raises(UserError, match="no chat template"):
         template.prompt(OPENING)
+
+
+@pytest.mark.parametrize("retokenize", [False, True])
+def test_an_episode_says_which_replies_were_sampled_where_the_env_wrote_one(retokenize):
+    written = [
+        {"role": "user", "content": "See:"},
+        {"role": "assistant", "content": "mine"},
+        {"role": "user", "content": "Go."},
+    ]
+    episode = play(Observes(written, "Again."), ["one", "two", "three"], retokenize=retokenize)
+    assert [episode.messages[context.reply]["content"] for context in episode.turn_contexts()] == [
+        "one",
+        "two",
+        "three",
+    ]

@@ -7,8 +7,14 @@ from runs import episodes, train, write_jsonl
 from tiny import make_tokenizer, plain_logprobs, save_model
 from transformers import AutoModelForCausalLM
 
-from rollout import Collector
+from chat_template import ChatTemplate
+from episode import Episode, Turn
+from verbatim.model_files import load_tokenizer
+from verbatim.sampling.collector import Collector
 from verbatim.training.policy import Policy
+from verbatim.training.sharding import ModelConfig
+from verbatim.training.teacher import Teacher
+from verbatim.training.token_batch import TokenBatch
 from verbatim.user_error import UserError
 
 
@@ -138,3 +144,24 @@ def test_a_teacher_that_does_not_fit_is_refused_at_start_up(
     with pytest.raises(UserError, match=expected):
         train(tiny_model(), tmp_path / "out", *extra)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_teacher_that_ends_on_another_token_scores_both_as_one_ending(tiny_model, tmp_path, ranks, capsys):
+    folder = save_model(tmp_path, tokenizer=make_tokenizer(eos="</s>"))
+    template = ChatTemplate(make_tokenizer())
+    endings = template.tokenizer.convert_tokens_to_ids(["</s>", "<|im_end|>"])
+    teacher = Teacher(ModelConfig(folder, torch.float32), ranks, 1.0)
+    teacher.accept_endings_of(tiny_model(), template)
+    plain = AutoModelForCausalLM.from_pretrained(folder)
+    either = torch.stack([plain_logprobs(plain, Turn([5], [6, id])) for id in endings])
+    found = teacher.logprobs(TokenBatch([Episode(0, turns=[Turn([5], [6, endings[1]], [0.0, 0.0])])]))
+    assert found.tolist() == pytest.approx([either[0, 0].item(), either[:, 1].logsumexp(0).item()], abs=1e-5)
+    assert "</s> or <|im_end|>" in capsys.readouterr().out
+
+
+def test_a_teacher_of_text_alone_is_refused_with_images(vision_model, tmp_path, monkeypatch):
+    student = vision_model("idefics3")
+    teacher = save_model(tmp_path / "teacher", tokenizer=load_tokenizer(student))
+    monkeypatch.delattr(Collector, "started")
+    with pytest.raises(UserError, match="have images, and --teacher .* takes only text"):
+        runs.train(student, tmp_path / "run", "--env", "count", "--teacher", teacher, env=None)

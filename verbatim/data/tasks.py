@@ -6,25 +6,35 @@ import importlib.util
 import inspect
 import json
 import math
+import os
 import re
+import secrets
+import sys
+import sysconfig
+import zlib
 from array import array
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cache, cached_property, lru_cache, partial
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
 from envs.base import Env, Row
 from episode import copy_nested, loggable
 from verbatim.data.files import SUFFIXES, Rows
-from verbatim.data.rows import _checking_images, find, prompt_identity, row_images, tool_settings
+from verbatim.data.rows import _checking_images, as_messages, find, prompt_identity, row_images, text_of, tool_settings
 from verbatim.user_error import UserError
 from verbatim.workers.loading import BUILT_IN, _load_built_in, load
 
 PROMPTS = "prompts"  # The name of the env for rows that need no reward.
+_MATH_WORD = re.compile(r"(deep|meta|open|numina)?math(s|ematics)?|aime")
+_ROWS_WORTH_REMEMBERING = 1000  # Fewer are checked in a moment.
 _RECORDED_CHARS = 1000  # An episode records this much of each text in its task,
 _RECORDED_ITEMS = 50  # and this many items of each list or dict.
 
@@ -136,10 +146,11 @@ def env_of(row: Row, default: str | None = None) -> str:
         raise ValueError(f"it asks for tools or an interaction, in {', '.join(settings)}. Pass an --env that has them")
     if default:
         return default
-    source = str(find(row, ("data_source",)) or "").lower()
-    if "gsm8k" in source:
+    source = str(find(row, ("data_source",)) or "")
+    if "gsm8k" in source.lower():
         return "gsm8k"
-    if "math" in source or "aime" in source:
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", source)  # "MetaMathQA" has three.
+    if any(_MATH_WORD.fullmatch(word.lower()) for word in words):
         return "math"
     raise ValueError('it names no env. Pass --env, or add an "env_class" column')
 
@@ -228,17 +239,22 @@ def mixed_positions(
     """A (source, position) for each of the step's `size` rows. `counts` are the sizes of the sources.
 
     The sources take turns in proportion to their weights, or else to their sizes. Each goes through a shuffle of its
-    own, which is renewed when it runs out.
+    own, which is renewed when it runs out. A `refill` passes over the step's earlier draws while there are others.
     """
     shares = _shares(counts if weights is None else weights)
-    drawn = _drawn_before((step - 1) * size, shares)
-    positions = []
-    for _ in range(size):
-        source = _next_source(drawn, shares)
-        epoch, offset = divmod(drawn[source], counts[source])
-        order = shuffled(counts[source], seed, epoch, refill, source)
-        positions.append((source, int(order[offset])))
-        drawn[source] += 1
+    earlier: list[set[int]] = [set() for _ in counts]  # for each source, the positions that this step has drawn
+    for draw in range(refill + 1):
+        drawn = _drawn_before((step - 1) * size, shares)
+        positions = []
+        for _ in range(size):
+            source = _next_source(drawn, shares)
+            epoch, offset = divmod(drawn[source], counts[source])
+            order = shuffled(counts[source], seed, epoch, draw, source)
+            while draw and order[offset] in earlier[source] and len(earlier[source]) < len(order):
+                offset = (offset + 1) % len(order)
+            positions.append((source, int(order[offset])))
+            earlier[source].add(int(order[offset]))
+            drawn[source] += 1
     return positions
 
 
@@ -302,11 +318,13 @@ class DataRecord:
     """What a run remembers of its data, under "data" in its config.json, and the notes to print about it.
 
     `saved` is None for a new run, and empty for one that the first release began, which recorded nothing.
-    `added` are the sources that a resumed run did not have before.
+    `added` are the sources that a resumed run did not have before. `trained` are the hashes of the questions
+    that it has had to train on. A question is what the user says, in whatever form the row holds it.
     """
 
-    def __init__(self, saved: dict[str, Any] | None = None, added: Sequence[str] = ()) -> None:
+    def __init__(self, saved: dict[str, Any] | None = None, added: Sequence[str] = (), trained: Any = ()) -> None:
         self._added = added
+        self.trained = np.array(trained, np.uint64)
         self._saved = saved or {}
         # Such a run must go on telling prompts apart as that release did.
         self.began_in_first_release = saved is not None and saved.get("began_in_first_release", True)
@@ -314,7 +332,11 @@ class DataRecord:
         self._contents: dict[str, list[dict[str, Any]]] = {}  # By flag, an entry for each of its sources.
         self._held_out: np.ndarray | None = None  # The hashes of the prompts.
         if "held_out" in self._saved:
-            self._held_out = np.array([int(word, 16) for word in self._saved["held_out"].split()], np.uint64)
+            self._held_out = _from_words(self._saved["held_out"])
+        # An earlier release's run keeps its split, in which a question in two forms may lie on both sides.
+        self._links_questions = saved is None or "held_out_questions" in saved
+        self._held_out_questions = _from_words(self._saved.get("held_out_questions", ""))
+        self.questions: dict[str, np.ndarray] = {}  # For each source that has been read, a hash for each usable row.
 
     def note_rows(self, flag: str, source: str, row_hashes: np.ndarray) -> None:
         entries = self._contents.setdefault(flag, [])
@@ -334,19 +356,72 @@ class DataRecord:
         is_first_split = self._held_out is None
         if self._held_out is None:
             self._held_out = np.array([], np.uint64)
-        for source, hashes in zip(sources, prompt_hashes, strict=True):
-            joins_later = source in self._added and not np.isin(hashes, self._held_out).any()
-            if is_first_split or joins_later:
-                _, eval_indices = hold_out(hashes, source)
-                self._held_out = np.union1d(self._held_out, hashes[eval_indices])
-        return [np.isin(hashes, self._held_out) for hashes in prompt_hashes]
+        named = list(zip(sources, prompt_hashes, strict=True))
+        for source, hashes in named:
+            if source not in self._added:
+                if is_first_split:
+                    self._hold_out_some(source, hashes, np.ones(len(hashes), bool))
+            elif not self.is_held_out(source, hashes).any():
+                known = [self.questions.get(other, own) for other, own in named if other not in self._added]
+                is_new = ~np.isin(self.questions.get(source, hashes), np.concatenate([self.trained, *known]))
+                if len(np.unique(hashes[is_new])) > 1:
+                    self._hold_out_some(source, hashes, is_new)
+        return [self.is_held_out(source, hashes) for source, hashes in named]
+
+    def is_held_out(self, source: str, prompt_hashes: np.ndarray) -> np.ndarray:
+        """Whether each of a source's rows has a prompt or a question that the run has held out."""
+        has_prompt = np.isin(prompt_hashes, () if self._held_out is None else self._held_out)
+        return has_prompt | np.isin(self.questions.get(source, prompt_hashes), self._held_out_questions)
+
+    def trainable(self, source: str, prompt_hashes: np.ndarray, is_split: bool) -> np.ndarray:
+        """Whether each row may be trained on. What was once held out stays so, even if it is no longer evaluated."""
+        may_train = np.ones(len(prompt_hashes), bool)
+        if is_split or self._links_questions:
+            may_train = ~self.is_held_out(source, prompt_hashes)
+        self.trained = np.union1d(self.trained, self.questions.get(source, prompt_hashes)[may_train])
+        return may_train
+
+    def note_overlap(self, eval_source: str) -> None:
+        overlap = np.count_nonzero(np.isin(self.questions[eval_source], self.trained))
+        if overlap:
+            self.notes.append(f"{overlap:,} rows of --eval-data {eval_source} have a question that is also trained on.")
+
+    def _hold_out_some(self, source: str, hashes: np.ndarray, is_candidate: np.ndarray) -> None:
+        assert self._held_out is not None
+        _, chosen = hold_out(hashes[is_candidate], source)
+        self._held_out = np.union1d(self._held_out, hashes[is_candidate][chosen])
+        questions = self.questions.get(source, hashes)
+        chosen_questions = questions[is_candidate][chosen]
+        # Tasks may differ only in their system message. Their few questions would then take most rows with them.
+        if self._links_questions and np.isin(questions, chosen_questions).mean() <= 0.5:
+            self._held_out_questions = np.union1d(self._held_out_questions, chosen_questions)
 
     def as_json(self) -> dict[str, Any]:
         record = self._saved | {"began_in_first_release": self.began_in_first_release}
         record["contents"] = self._saved.get("contents", {}) | self._contents
         if self._held_out is not None:
-            record["held_out"] = " ".join(f"{prompt_hash:016x}" for prompt_hash in self._held_out.tolist())
+            record["held_out"] = _as_words(self._held_out)
+        if self._links_questions:
+            record["held_out_questions"] = _as_words(self._held_out_questions)
         return record
+
+
+def _as_words(hashes: np.ndarray) -> str:
+    return " ".join(f"{one:016x}" for one in hashes.tolist())
+
+
+def _from_words(text: str) -> np.ndarray:
+    return np.array([int(word, 16) for word in text.split()], np.uint64)
+
+
+def _question_of(row: Row) -> list[str] | None:
+    """What the user says in a row's prompt, or None if it has none in a known form."""
+    prompt = prompt_identity(row)
+    if isinstance(prompt, str):
+        return [prompt.strip()]
+    with suppress(ValueError, AttributeError):  # A user's own env may keep anything in that column.
+        return [text_of(message).strip() for message in as_messages(prompt) if message["role"] == "user"] or None
+    return None
 
 
 # ---- Reading the sources ----
@@ -363,6 +438,7 @@ class DataOptions:
     check_row: Callable[[Row], None] = lambda row: None  # it raises ValueError, as an env's `check` does
     check_takes_images: Callable[[], object] = lambda: None  # it raises UserError for a model of text alone
     record: DataRecord = field(default_factory=DataRecord)
+    check_settings: Any = None  # all that `check_row` depends on, as JSON. With None, no check is remembered.
 
 
 def load_tasks(
@@ -381,14 +457,20 @@ def load_tasks(
 
     sources = {"train": as_list(data), "eval": as_list(eval_data)}
     sets: dict[str, list[TaskSet]] = {}
-    if data and not eval_data and "eval" in splits:
-        sets["train"], sets["eval"] = reader.read_and_split(sources["train"])
-        sources["eval"] = sources["train"]
+    holds_out = bool(data) and not eval_data and "eval" in splits
+    if holds_out or (data and "train" in splits):
+        sets["train"], held_out = reader.read_and_split(sources["train"], holds_out)
+    if holds_out:
+        # A source that joined the run late may have only prompts that were trained on before.
+        sources["eval"] = [source for source in sources["train"] if len(held_out[source])] or sources["train"]
+        sets["eval"] = [held_out[source] for source in sources["eval"]]
     for split in splits:
         if split in sets:
             continue
         if sources[split]:
             sets[split] = [reader.read(source, split).tasks for source in sources[split]]
+            for source in sources[split]:
+                options.record.note_overlap(source)
         elif env:
             sets[split] = [TaskSet(_own_tasks(env, split, env_kwargs), env, env_kwargs)]
             sources[split] = [env]
@@ -433,23 +515,60 @@ def _combined(sets: list[TaskSet], sources: list[str], split: str, weights: Sequ
     return Mixture(dict(zip(set_names(sources), sets, strict=True)), weights if split == "train" else None)
 
 
+@dataclass
+class _CheckedRows:
+    """What the check of a source has found."""
+
+    row_hashes: np.ndarray  # [rows]
+    usable: np.ndarray  # [usable rows], their numbers
+    task_hashes: np.ndarray  # [usable rows]
+    question_hashes: np.ndarray  # [usable rows]
+    problem_count: int
+    first_problem: str
+    has_images: bool
+
+
 def check_rows(
     source: str,
     parts: Sequence[Rows],
     split: str,
     options: DataOptions,
     hash_task: Callable[[Rows, Row, Collection[str]], int | None],
+    tally: Counter[str],
 ) -> tuple[np.ndarray, np.ndarray]:
     """The numbers of a source's usable rows, counted through all of its `parts`, and the hash of each one's task.
 
     `hash_task` raises for a row that cannot be used, and gives None for one that is not wanted. Its last argument
-    fills with the digests of the row's images as it reads them.
+    fills with the digests of the row's images as it reads them. It may count things in `tally`.
     """
-    row_hashes = array("Q")
-    usable = array("q")
-    task_hashes = array("Q")
-    first_problem = None
+    record = options.record
+    key = [[rows.fingerprint for rows in parts], source, options.check_settings, options.skip_bad_rows]
+    memory = None
+    if options.check_settings is not None and sum(map(len, parts)) >= _ROWS_WORTH_REMEMBERING:
+        from datasets.config import HF_DATASETS_CACHE
+
+        memory = Path(HF_DATASETS_CACHE, "verbatim-checks", f"{content_hash(key):016x}.npz")
+    checked = _remembered(memory, tally) if memory else None
+    if checked is None:
+        checked = _check_each_row(parts, options, hash_task)
+        if memory and not checked.has_images:  # An image's file may change while its row does not.
+            _remember(memory, checked, tally)
+
+    if checked.problem_count and not len(checked.usable):
+        raise UserError(f"no row of {source} is usable. {checked.first_problem}")
+    if checked.problem_count:
+        skipped = f"{checked.problem_count:,} of {len(checked.row_hashes):,}"
+        record.notes.append(f"skipped {skipped} rows as unusable. The first is {checked.first_problem}")
+    record.note_rows("--data" if split == "train" else "--eval-data", source, checked.row_hashes)
+    record.questions[source] = checked.question_hashes
+    return checked.usable, checked.task_hashes
+
+
+def _check_each_row(parts: Sequence[Rows], options: DataOptions, hash_task: Callable[..., int | None]) -> _CheckedRows:
+    row_hashes, usable, task_hashes, question_hashes = (array("Q") for _ in range(4))
+    first_problem = ""
     problem_count = 0
+    has_images = False
     for rows in parts:
         for index, row in enumerate(rows):
             row_hashes.append(content_hash(row))
@@ -461,18 +580,45 @@ def check_rows(
                 first_problem = first_problem or f"{rows.where(index)}: {str(error).rstrip('.')}."
                 if not options.skip_bad_rows:
                     raise UserError(f"{first_problem} To leave such rows out, pass --skip-bad-rows.") from None
-                continue
+                task_hash = None
+            images = list(image_digests) or row_images(row)
+            has_images = has_images or bool(images)
             if task_hash is not None:
+                question = _question_of(row)
                 usable.append(len(row_hashes) - 1)
                 task_hashes.append(task_hash)
+                question_hashes.append(content_hash([question, images]) if question else task_hash)
+    arrays = np.array(row_hashes), np.array(usable, np.int64), np.array(task_hashes), np.array(question_hashes)
+    return _CheckedRows(*arrays, problem_count, first_problem, has_images)
 
-    if first_problem and not usable:
-        raise UserError(f"no row of {source} is usable. {first_problem}")
-    if first_problem:
-        skipped = f"{problem_count:,} of {len(row_hashes):,}"
-        options.record.notes.append(f"skipped {skipped} rows as unusable. The first is {first_problem}")
-    options.record.note_rows("--data" if split == "train" else "--eval-data", source, np.array(row_hashes, np.uint64))
-    return np.array(usable, np.int64), np.array(task_hashes, np.uint64)
+
+def _remember(file: Path, checked: _CheckedRows, tally: Counter[str]) -> None:
+    """Keep a check's result, with a digest of each source file that may have had a part in it."""
+    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    code = {}
+    for name, module in list(sys.modules.items()):
+        path = str(getattr(module, "__dict__", {}).get("__file__"))
+        if os.path.isfile(path) and (name.startswith(("verbatim", "envs")) or not path.startswith(libraries)):
+            code[path] = _digest_of(path)
+    aside = file.with_name(f"{secrets.token_hex(8)}.npz")  # Every rank writes the same.
+    with suppress(OSError):  # The rows are then only checked again.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(aside, code=json.dumps(code), tally=json.dumps(tally), **vars(checked))
+        aside.replace(file)
+
+
+def _remembered(file: Path, tally: Counter[str]) -> _CheckedRows | None:
+    """An earlier start's result, if none of the code that it ran has changed."""
+    with suppress(OSError, BadZipFile), np.load(file) as stored:
+        values = {name: value if value.ndim else value.item() for name, value in stored.items()}
+        if all(_digest_of(path) == digest for path, digest in json.loads(values.pop("code")).items()):
+            tally.update(json.loads(values.pop("tally")))
+            return _CheckedRows(**values)
+    return None
+
+
+def _digest_of(path: str) -> int:
+    return zlib.crc32(Path(path).read_bytes())
 
 
 @dataclass
@@ -494,29 +640,43 @@ class _Reader:
         self._env_kwargs = env_kwargs
         self._options = options
         self._default_env = None if options.needs_reward else PROMPTS
+        self._check_options: dict[str, dict[str, Any]] = {}  # By env, the --env-kwargs that its `check` takes.
         self.env_names = {env} if env else set()
 
-    def read_and_split(self, sources: list[str]) -> tuple[list[TaskSet], list[TaskSet]]:
+    def read_and_split(self, sources: list[str], holds_out: bool) -> tuple[list[TaskSet], dict[str, TaskSet]]:
+        """The tasks to train on, and if it `holds_out`, those to evaluate on by their source."""
+        record = self._options.record
         read = [self.read(source, "train") for source in sources]
-        masks = self._options.record.held_out(sources, [source.prompt_hashes for source in read])
-        train_sets = [source.only(~is_held_out) for source, is_held_out in zip(read, masks, strict=True)]
-        eval_sets = [source.only(is_held_out) for source, is_held_out in zip(read, masks, strict=True)]
-        return train_sets, eval_sets
+        eval_sets = {}
+        if holds_out:
+            masks = record.held_out(sources, [one.prompt_hashes for one in read])
+            eval_sets = {source: one.only(mask) for source, one, mask in zip(sources, read, masks, strict=True)}
+        named = zip(sources, read, strict=True)
+        return [one.only(record.trainable(source, one.prompt_hashes, holds_out)) for source, one in named], eval_sets
 
     def read(self, source: str, split: str) -> _ReadSource:
         rows = Rows(source, split)
-        usable, prompt_hashes = check_rows(source, [rows], split, self._options, self._hash_task)
+        options = self._options
+        if options.check_settings is not None:
+            env_settings = [self._env, self._env_kwargs, self._default_env, options.record.began_in_first_release]
+            options = replace(options, check_settings=[options.check_settings, env_settings, os.getcwd()])
+        rows_by_env: Counter[str] = Counter()
+        hash_task = partial(self._hash_task, rows_by_env)
+        usable, prompt_hashes = check_rows(source, [rows], split, options, hash_task, rows_by_env)
+        self.env_names.update(rows_by_env)
         return _ReadSource(TaskSet(rows, self._env, self._env_kwargs, usable, self._default_env), prompt_hashes)
 
-    def _hash_task(self, rows: Rows, row: Row, image_digests: Collection[str]) -> int:
+    def _hash_task(self, rows_by_env: Counter[str], rows: Rows, row: Row, image_digests: Collection[str]) -> int:
         try:
             name = self._env or env_of(row, self._default_env)
             env_class = load_env(name)
-            env_class.check(row_for(env_class, rows, row))
+            if name not in self._check_options:
+                self._check_options[name] = accepted(partial(env_class.check, row), self._env_kwargs)
+            env_class.check(row_for(env_class, rows, row), **self._check_options[name])
             self._options.check_row(row)
         except KeyError as error:
             raise ValueError(f"no column {error} (found: {', '.join(row)})") from None
-        self.env_names.add(name)
+        rows_by_env[name] += 1
 
         images = list(image_digests)
         if self._options.record.began_in_first_release:
@@ -552,7 +712,7 @@ def _check_kwargs(names: set[str], kwargs: dict[str, Any]) -> None:
     unused = set(kwargs)
     for name in names:
         env_class = load_env(name)
-        for taker in (env_class, env_class.tasks, env_class.score_group):
+        for taker in (env_class, env_class.tasks, env_class.score_group, partial(env_class.check, {})):
             unused.difference_update(accepted(taker, kwargs))
     if unused:
         raise UserError(f"--env-kwargs: {' and '.join(sorted(names))} takes no argument {', '.join(sorted(unused))}.")

@@ -138,6 +138,8 @@ class RunLog:
             of_one_set = _SCORE_OF_A_SET.fullmatch(name)
             if of_one_set:
                 parts.append(f"{of_one_set[1]} {value:.3f}")
+        if metrics.get("eval/unscored"):
+            parts.append(f"over all tasks {metrics['eval/reward_all']:.3f}")
         for name in TROUBLE:
             if metrics.get(name):
                 parts.append(f"({name} {metrics[name]:g})")

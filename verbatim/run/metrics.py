@@ -106,6 +106,10 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 def summarise_evaluation(episodes: list[Episode], samples: int, pass_reward: float) -> dict[str, float]:
     summary = summarise(episodes)
     metrics = _scores(episodes, samples, pass_reward)
+    rewards = [episode.reward for episode in episodes if episode.usable]
+    if rewards:
+        metrics["reward_min"] = min(rewards)
+        metrics["unscored"] = 1 - len(rewards) / len(episodes)
     for name in ("turns", "sampled_tokens", "cut_turns", "failed", "skipped"):
         if f"episode/{name}" in summary:
             metrics[name] = summary[f"episode/{name}"]
@@ -128,6 +132,8 @@ def _scores(episodes: list[Episode], samples: int, pass_reward: float) -> dict[s
     scores = {}
     if task_means:
         scores["reward"] = fmean(task_means)
+        rewards = [episode.reward for episode in episodes if episode.usable]
+        scores["reward_all"] = sum(rewards) / len(episodes)  # Here an episode that failed or was skipped earns 0.
     if len(task_means) > 1:  # over tasks, because the samples of one task are not independent
         scores["reward_stderr"] = stdev(task_means) / math.sqrt(len(task_means))
     powers_of_two = {2**power for power in range(samples.bit_length())}
@@ -153,7 +159,9 @@ class TieWatch:
 
     def note(self, metrics: dict[str, float]) -> None:
         """Take a step's metrics, and warn once for each stretch of steps in which every group is tied."""
-        if metrics.get("reward/tied_groups") != 1:
+        # An estimator that compares across groups or turns still learns from tied ones, unless all rewards are equal.
+        has_no_signal = metrics.get("reward/no_advantage", 1) == 1 or metrics.get("reward/std") == 0
+        if metrics.get("reward/tied_groups") != 1 or not has_no_signal:
             self._steps_in_a_row = 0
             return
         self._steps_in_a_row += 1

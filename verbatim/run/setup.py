@@ -10,6 +10,7 @@ from verbatim.model_files import ModelSource, context_limit
 from verbatim.ranks import Ranks
 from verbatim.run.folder import RunFolder, commit_to_resume, data_record
 from verbatim.run.shared_flags import completed
+from verbatim.user_error import UserError
 from verbatim.workers.loading import in_start_folder
 
 
@@ -27,6 +28,12 @@ class Setup:
         """The model that a flag names, at the revision that the run began with."""
         commit = commit_to_resume(self.args.out, flag, name)
         self.models[flag] = ModelSource.fetch(self.ranks, name, commit, weights)
+        # Only a reward model is loaded in a way that applies an adapter.
+        if flag != "reward_model" and (self.models[flag].folder / "adapter_config.json").exists():
+            raise UserError(
+                f"{name} holds a LoRA adapter (adapter_config.json) beside its weights, and it would be left out. "
+                "Merge it with peft's merge_and_unload and save that in a new folder, or move the adapter's files away."
+            )
         return self.models[flag]
 
     @cached_property
@@ -49,4 +56,7 @@ class Setup:
     def claim_folder(self, script: str) -> RunFolder:
         """Lock --out, and check that any run in it is this one. Call it once the data has been read."""
         data = None if script == "rollout" else self.data_record.as_json()  # An evaluation is never resumed.
-        return RunFolder(self.args, self.ranks, script, self.template.source, self.models, data)
+        folder = RunFolder(self.args, self.ranks, script, self.template.source, self.models, data)
+        if data:
+            folder.trained_questions = self.data_record.trained
+        return folder

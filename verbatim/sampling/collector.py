@@ -85,6 +85,9 @@ class Collector(Setup):
         self.shown_errors = self._sampler.shown_errors
         for split in splits:
             ranks.on_main(partial(self._try_tasks, split))
+        self.has_images = any(ranks.gather(self.template.has_met_images))
+        if self.has_images and args.engine_kwargs.get("language_model_only"):
+            raise UserError('the tasks have images, and --engine-kwargs has "language_model_only". Leave that out.')
 
     @contextmanager
     def started(self, now: datetime | None = None) -> Iterator[Engine]:
@@ -173,6 +176,7 @@ class Collector(Setup):
             needs_reward=needs_reward,
             check_takes_images=self.template.image_processor,
             record=self.data_record,
+            check_settings=[self.model_folder, self.template.source, self.template.kwargs, args.raw_prompts],
         )
         if not args.raw_prompts:
             options.check_row = partial(refuse_rendered, self.template.is_rendered)

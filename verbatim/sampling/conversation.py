@@ -82,7 +82,7 @@ class Conversation:
         episode.turns.append(turn)
         prefill = episode.messages.pop() if self._has_prefill else None
         reply, message = self._template.parse(turn, episode.tools, self._config.stop, number, prefill)
-        if self._start:
+        if episode.contexts:
             episode.contexts.append(Context(self._start, reply=len(episode.messages)))
         episode.messages.append(message)
         return reply
@@ -99,6 +99,8 @@ class Conversation:
             return
 
         observed = self._checked(step.observation)
+        if any(message["role"] == "assistant" for message in observed):
+            episode.contexts = episode.turn_contexts()  # From here on, the roles no longer show which were sampled.
         if self._config.retokenize and not self._is_raw:
             self.show(self.messages + observed)
             self._has_prefill = observed[-1]["role"] == "assistant"

@@ -46,6 +46,7 @@ class LogprobHead(nn.Module):
         super().__init__()
         self.model = model
         self.temperature = temperature
+        self.ending_ids: list[int] = []  # For a teacher: each of these gets the probability of them all.
 
     def forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """Each sampled token's log-prob, and the entropy of the distribution that it came from."""
@@ -73,6 +74,10 @@ class LogprobHead(nn.Module):
         finally:
             del backbone.forward
         logprobs, entropy = TokenLogprobs.apply(logits, parents, targets, self.temperature)
+        if self.ending_ids:
+            endings = logits[:, self.ending_ids][parents].float() / self.temperature  # [tokens, ending ids]
+            gain = endings.logsumexp(-1) - logits[parents, targets].float() / self.temperature
+            logprobs = logprobs + gain * torch.isin(targets, targets.new_tensor(self.ending_ids))
         return logprobs, entropy[parents]
 
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from episode import Episode
 from verbatim.check import TurnFault
-from verbatim.model_files import load_config, load_tokenizer
+from verbatim.console import say
+from verbatim.model_files import can_take_images, end_token_ids, load_config, load_tokenizer
 from verbatim.ranks import Ranks
 from verbatim.training.policy import Policy
 from verbatim.training.prefix_tree import MicroBatch
@@ -16,7 +17,9 @@ from verbatim.training.token_batch import TokenBatch
 from verbatim.user_error import UserError
 
 
-def check_teacher(name: str, folder: Path, student_tokenizer: Any, max_context_tokens: int) -> None:
+def check_teacher(
+    name: str, folder: Path, student_tokenizer: Any, max_context_tokens: int, has_images: bool = False
+) -> None:
     """The teacher reads the student's ids as they are, so each must mean the same to both."""
     teachers_ids = load_tokenizer(folder).get_vocab()
     differing = {id: token for token, id in student_tokenizer.get_vocab().items() if teachers_ids.get(token) != id}
@@ -26,6 +29,8 @@ def check_teacher(name: str, folder: Path, student_tokenizer: Any, max_context_t
             f"the tokenizer of --teacher {name} disagrees with that of --model on {len(differing):,} ids. The first is "
             f"{first}, which is {differing[first]!r} only to the student. Choose a teacher with the same tokenizer."
         )
+    if has_images and not can_take_images(load_config(folder)):
+        raise UserError(f"the tasks have images, and --teacher {name} takes only text. Choose one that takes images.")
     positions = getattr(load_config(folder).get_text_config(), "max_position_embeddings", None)
     if positions and positions < max_context_tokens:
         raise UserError(f"--teacher {name} has only {positions} positions. Pass --max-context-tokens {positions}.")
@@ -37,6 +42,22 @@ class Teacher(Policy):
     def __init__(self, config: ModelConfig, ranks: Ranks, temperature: float) -> None:
         super().__init__(config, ranks, temperature, frozen=True)
         self._last_id = self.model.config.get_text_config().vocab_size - 1
+
+    def accept_endings_of(self, student_folder: Path, template: Any) -> None:
+        """If it ends a reply on another token than the student, let the two count as one.
+
+        Otherwise it would mark down each of the student's endings, and so teach it never to stop.
+        """
+        folder = self.config.folder
+        own = [*end_token_ids(folder), load_tokenizer(folder).eos_token_id]
+        students = [*end_token_ids(student_folder), template.tokenizer.eos_token_id]
+        if own == students:
+            return
+        self.root.ending_ids = sorted(
+            {id for id in [*own, *template.stop_ids] if id is not None and id <= self._last_id}
+        )
+        tokens = " or ".join(template.codec.decode([id]) for id in self.root.ending_ids)
+        say(f"note: the teacher and the student may end on different tokens, so it scores {tokens} as one ending.")
 
     def logprobs(self, batch: TokenBatch) -> Tensor:
         """[tokens]: its log-prob of each token that the student sampled."""

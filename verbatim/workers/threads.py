@@ -313,8 +313,11 @@ class EpisodeTask:
 
     def run_here(self, awaitable: Awaitable[Any]) -> Any:
         """The awaitable's result, on a loop that has no thread. The loop then runs only during a call."""
-        loop = self.shared.loop
-        return loop.run_until_complete(asyncio.wrap_future(self.submit(awaitable, EnvCall()), loop=loop))
+        outcome = self.submit(awaitable, EnvCall())
+        outcome.add_done_callback(lambda _: self.shared.loop.stop())
+        while not outcome.done():
+            self.shared.loop.run_forever()
+        return outcome.result()
 
     def was_held_up(self, call: EnvCall) -> bool:
         """Whether another episode's code has kept the loop from this call."""
