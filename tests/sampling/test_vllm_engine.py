@@ -102,7 +102,8 @@ def test_with_the_sync_disabled_the_guard_stops_the_run(tiny_model, tmp_path):
 
 
 def test_lora_on_experts_syncs_without_a_barrier(tiny_model, tmp_path):
-    arguments = flags(tiny_model("qwen3_moe"), tmp_path, *ON_VLLM, "--lora-rank", 4, "--steps", 3)
+    # With seed 0, two experts tie to within 1e-6 at one token, and on some CPUs rounding then picks the other.
+    arguments = flags(tiny_model("qwen3_moe"), tmp_path, *ON_VLLM, "--lora-rank", 4, "--steps", 3, "--seed", 1)
     arguments.remove("--batched")
     finish(start(arguments))
     assert [row["step"] for row in metrics(tmp_path)] == [1, 2, 3]
