@@ -1,11 +1,10 @@
 """Grade-school maths (Cobbe et al., 2021), or any rows whose answer is a number."""
 
-import re
 from collections.abc import Sequence
 from decimal import Decimal
 
 from envs.base import Env, Message, Reply, Row, Step
-from verbatim.data.answers import accepted_answers, boxed_answer, last_value, quantity_of
+from verbatim.data.answers import _final_value, _without_numbered_headings, accepted_answers, last_value, quantity_of
 from verbatim.data.files import Rows
 from verbatim.data.rows import check_prompt, prompt_of
 from verbatim.user_error import UserError
@@ -14,25 +13,14 @@ INSTRUCTION = 'Think step by step, then give the final answer after "####".'
 
 
 def strict(text: str) -> Decimal | None:
-    """The number after the last "####"."""
-    return last_value(text, after=r"####[ *]*(?:\$?\\boxed\{|\\\( ?)?")
+    """The number that the text marks last as its answer, if it has a number after "####"."""
+    after_hashes = last_value(_without_numbered_headings(text), after=r"####[ *]*(?:\$?\\boxed\{|\\\( ?)?")
+    return None if after_hashes is None else _final_value(text)
 
 
 def flexible(text: str) -> Decimal | None:
-    """The number that the text marks as its answer, or else its last number."""
-    number = strict(text)
-    if number is not None:
-        return number
-    boxed = boxed_answer(text) or ""
-    quantity = quantity_of(boxed)
-    if quantity:
-        return quantity.value
-    if re.search(r"\\sqrt|\\pi", boxed):
-        return None  # 2\sqrt{3} is neither 2 nor 3.
-    number = last_value(text, after=r"\\boxed\{\s*")
-    if number is None:
-        number = last_value(text)
-    return number
+    """The number that the text marks last as its answer, or its last number if it marks none."""
+    return _final_value(text)
 
 
 SCORERS = {"strict": strict, "flexible": flexible}

@@ -1,12 +1,13 @@
 """Maths answers: the ones that a row accepts, the one that a reply gives, and whether they are equal."""
 
 import ast
+import itertools
 import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 from envs.base import Row
 from verbatim.data.rows import answer_of, find
@@ -14,9 +15,8 @@ from verbatim.data.rows import answer_of, find
 # OlympiadBench and OpenMathInstruct have these beside a "solution", which need not mark its result.
 _SHORT_ANSWER_COLUMNS = ("final_answer", "expected_answer")
 
-_BOX_START = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_BOXES_OF_ONE_ANSWER = re.compile(r".{0,10}|.{0,30}(?:,|\band\b|\bor\b).{0,30}", re.DOTALL)  # what lies between
-_LOCAL_NUMBER = re.compile(r"-?[1-9]\d{0,2}(?:[.\s]\d{3})+,\d\d|\d[\d.,]*-")  # 12.345,75 or 7-
+_LOCAL_NUMBER = re.compile(r"-?[1-9]\d{0,2}(?:[.\s]\d{3})+,\d\d|-?0\d*,\d{3}|\d[\d.,]*-")  # 12.345,75 or 0,125 or 7-
+_MISSING_VALUE = re.compile(r"NaN|nan|N/A|n/a|NULL|null|#[A-Z/0]+[!?]?")  # #DIV/0!
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _ITEM = rf"{_QUOTED}|-?\d[\d.eE+-]*"
 _LIST_AS_TEXT = re.compile(rf"\[\s*(?:(?:{_ITEM})(?:\s*,\s*|\s+|(?=\])))*\]", re.DOTALL)
@@ -36,8 +36,12 @@ def accepted_answers(task: Row, has_intervals: bool = True) -> list[str]:
     if not answers:
         raise ValueError(f"the answer is empty: {str(answer)[-40:]!r}")
     for text in answers:
+        if _MISSING_VALUE.fullmatch(text):
+            raise ValueError(f"the answer {text!r} stands for a missing value. If it is meant, write \\text{{{text}}}")
         if _LOCAL_NUMBER.fullmatch(text):
             raise ValueError(f"the answer {text!r} is in a spreadsheet's local format. Write numbers as in -1200.5")
+        if "####" in text or ("\n" in text and _PROSE.search(text)):
+            raise ValueError('the answer is a worked solution that marks no result. End it in "#### 18" or \\boxed{18}')
     needs_all = str(find(task, ("is_multiple_answer",))).lower() == "true"  # OlympiadBench
     return [", ".join(answers)] if needs_all else answers
 
@@ -75,46 +79,146 @@ def _unescape(match: re.Match[str]) -> str:
     return "\n" if code == "n" else code
 
 
+# ---- The final answer of a reply or a worked solution: the last that it marks, with a box or with "####" ----
+
+_MARK_START = re.compile(r"\\(?:boxed|fbox)\b\s*(?P<brace>\{)?|#{4,}")
+_BOXES_OF_ONE_ANSWER = re.compile(r".{0,10}|.{0,30}(?:,|\band\b|\bor\b).{0,30}", re.DOTALL)  # what lies between
+_LINE = re.compile(r"(?:(?!####|\\boxed|\\fbox).)*")  # It ends early at another mark.
+_LABEL = re.compile(r"^(?:the )?(?:final )?answer(?: is)?\b[:*\s]*", re.IGNORECASE)
+_WORD = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{3,}(?![.(]\S)")  # not a command, its argument or a Python function
+_PROSE = re.compile(r"\b[a-zA-Z]+ [a-zA-Z]+ [a-zA-Z]+\b")
+_REMARK = re.compile(r"\d(?: \(.*=|, [a-z]+ )")  # 18 (9 * 2 = 18)
+_OPENING = r"(?:[\s*$€£¥]|\\[($]|\\(?:text|textbf|mathbf)\{)*"  # what may stand before a marked number
+_NUMBERED_TITLE = re.compile(r"(?:\d\d?(?:\.\d+)*[.):][\s*]+[^\W\d]|(?i:step|part|case) \d)(?:.*[^.!])?")  # 2. Money
+_COUNTING_TITLE = re.compile(r"(\d(?:\.\d)?)(?:[.):]|[\s*:-]+[^\W\d]|st|nd|rd|th)")  # 3 steps, but also 3 apples
+_BELOW_CHARS = 500  # How far below a "####" line working is looked for.
+_ABOVE_CHARS = 80  # How far above it the result that it repeats is looked for.
+
+
+@dataclass
+class _Mark:
+    content: str  # It is empty for a box that was cut off.
+    start: int
+    end: int
+    kind: Literal["box", "line", "heading"]
+
+
 def final_answer(solution: str) -> str:
     """What a worked solution marks as its result, or all of a bare answer."""
-    ending = solution.rpartition("####")[2].strip()
-    follows_a_heading = "\n" in ending  # Markdown starts a heading with #### too.
-    boxed = boxed_answer(solution if follows_a_heading else ending)
-    if boxed is not None:
-        return boxed
-    stated = re.search(r"(?:[Tt]he (?:final )?answer is:?|\\boxed )(.+?)\.?$", ending)  # MetaMath, and MATH
-    return stated.group(1).strip() if stated else ending
+    marked = _joined(_answer_marks(solution), solution)
+    if marked is not None:
+        return marked
+    stated = re.search(r"[Tt]he (?:final )?answer is:?(.+?)\.?$", solution.strip())  # MetaMath
+    return stated.group(1).strip() if stated else solution.strip()
 
 
 def boxed_answer(text: str) -> str | None:
-    r"""What the last \boxed{} holds. Boxes that stand together, as in "\boxed{1} or \boxed{2}", are one answer."""
-    together: list[str] = []
-    end = 0
-    for box in _BOX_START.finditer(text):
-        if box.start() < end:
-            continue  # It is inside the box before.
-        closing = _closing_brace(text, box.end())
-        if closing is None:
+    r"""What the last \boxed{} holds, which is "" if it is cut off. It is None if there is no box."""
+    return _joined([mark for mark in _marks(text) if mark.kind == "box"], text)
+
+
+def _joined(marks: list[_Mark], text: str) -> str | None:
+    r"""What the last mark holds. Boxes that stand together, as in "\boxed{1} or \boxed{2}", are one answer."""
+    if not marks:
+        return None
+    together = [marks[-1].content]
+    for later, earlier in itertools.pairwise(reversed(marks)):
+        are_filled_boxes = all(mark.kind == "box" and mark.content for mark in (earlier, later))
+        if not are_filled_boxes or not _BOXES_OF_ONE_ANSWER.fullmatch(text, earlier.end, later.start):
             break
-        if not _BOXES_OF_ONE_ANSWER.fullmatch(text[end : box.start()]):
-            together = []
-        content = text[box.end() : closing].strip()
-        if content not in together:
-            together.append(content)
-        end = closing + 1
-    return ", ".join(together) if together else None
+        together.append(earlier.content)
+    return ", ".join(dict.fromkeys(reversed(together)))
 
 
-def _closing_brace(text: str, start: int) -> int | None:
-    depth = 1
-    for token in re.compile(r"\\.|[{}]").finditer(text, start):
+def _answer_marks(text: str) -> list[_Mark]:
+    marks = [mark for mark in _marks(text) if mark.kind != "heading"]
+    is_only_a_sign_off = len(marks) == 1 and marks[0].kind == "line" and not marks[0].content  # It is 18. ####
+    return [] if is_only_a_sign_off else marks
+
+
+def _marks(text: str) -> list[_Mark]:
+    text = text.rstrip()
+    closing_braces = _closing_braces(text)
+    marks: list[_Mark] = []
+    for sign in _MARK_START.finditer(text):
+        if marks and sign.start() < marks[-1].end:
+            continue  # It is inside the box before.
+        if sign["brace"]:
+            closing = closing_braces.get(sign.end(), sign.end())
+            marks.append(_Mark(text[sign.end() : closing].strip(), sign.start(), closing, "box"))
+            continue
+
+        line = next(_LINE.finditer(text, sign.end())).group()
+        end = sign.end() + len(line)
+        if not sign.group().startswith("#"):  # MATH has "$\boxed 2$".
+            marks.append(_Mark(line.partition("$")[0].strip(" ."), sign.start(), end, "box"))
+            continue
+        only_closes_a_mark = marks and end == len(text) and not re.search(r"\w", text[marks[-1].end :])  # #### 18 ####
+        if not only_closes_a_mark:
+            marks.append(_line_mark(text, line, sign.start(), end))
+    return marks
+
+
+def _line_mark(text: str, line: str, start: int, end: int) -> _Mark:
+    """The mark of a `line` that follows "####", with which Markdown starts a heading too."""
+    content = _LABEL.sub("", line.strip().strip("*: "))
+    below = text[end : end + _BELOW_CHARS].strip()
+    is_one_last_line = _LINE.fullmatch(below) and len(text) <= end + _BELOW_CHARS
+    if not content and is_one_last_line and not _PROSE.search(below):
+        return _Mark(_LABEL.sub("", below), start, len(text), "line")  # The answer has a line of its own.
+
+    if _NUMBERED_TITLE.fullmatch(content):
+        is_heading = bool(below) or not content[:2].isdigit()  # A text may end in "#### 18. Done".
+    elif not below:
+        is_heading = False
+    elif counted := _COUNTING_TITLE.match(content):
+        is_result_of_above = last_number(text[max(0, start - _ABOVE_CHARS) : start]) == Decimal(counted[1])
+        is_heading = bool(re.search(r"\d", below)) and not is_result_of_above
+    else:
+        starts_with_number = re.match(_OPENING + _VALUE, _plain(content))
+        has_words = bool(_WORD.search(content))
+        is_heading = not re.search(r"\w", content) or (has_words and not starts_with_number)
+    return _Mark(content, start, end, "heading" if is_heading else "line")
+
+
+def _closing_braces(text: str) -> dict[int, int]:
+    """For the place just after each opening brace, the place of the brace that closes it."""
+    closing = {}
+    unclosed = []
+    for token in re.finditer(r"\\.|[{}]", text):
         if token.group() == "{":
-            depth += 1
-        elif token.group() == "}":
-            depth -= 1
-        if depth == 0:
-            return token.start()
-    return None
+            unclosed.append(token.end())
+        elif token.group() == "}" and unclosed:
+            closing[unclosed.pop()] = token.start()
+    return closing
+
+
+def _without_numbered_headings(text: str) -> str:
+    """The text without the headings whose own number could be taken for an answer."""
+    for mark in reversed(_marks(text)):
+        is_numbered = mark.content[:1].isdigit() or _NUMBERED_TITLE.match(mark.content)
+        if mark.kind == "heading" and is_numbered:
+            text = text[: mark.start] + text[mark.end :]
+    return text
+
+
+def _final_value(text: str) -> Decimal | None:
+    """The number in the last marked answer, or the last number of a text that marks none."""
+    marks = _answer_marks(text)
+    if not marks:
+        return last_value(_without_numbered_headings(text))
+
+    content = _plain(marks[-1].content)
+    if quantity := quantity_of(content):
+        return quantity.value
+    first = re.match(rf"{_OPENING}({_VALUE})", content)
+    if first and not _FORMULA_GOES_ON.match(content, first.end()):
+        return _evaluate(first[1])
+    if marks[-1].kind == "line" and _PROSE.search(content):
+        return last_value(content)
+    result = content.rpartition("=")[2]
+    is_one_number = len(re.findall(_VALUE, result)) == 1 and not re.search(r"\\sqrt|\\pi", result)
+    return last_value(result) if is_one_number else None
 
 
 # ---- Numbers as people and models write them ----
@@ -146,6 +250,11 @@ _FORMS = (
 )
 _ANY_FORM = "|".join(re.sub(r"\?P<\w+>", "?:", form) for form in _FORMS)
 _VALUE = rf"{_SIGN}(?:\$-|\$)?(?:{_ANY_FORM})"
+# After a number, these make it a part of something else: 2\sqrt{3}, 2^5 and 2,5 are not 2.
+_FORMULA_GOES_ON = re.compile(r"\s*(?:\\sqrt|\\pi|(?:[-+*/^×]|\\times|\\cdot|\\div)\s*[{(]?\d)|,\d")
+_DECIMAL_COMMA = re.compile(
+    r"(?<![\d.,(\[{])0(?:,|\{,\})(?=\d{3})"
+)  # No thousands start with 0, but [0,100] is a pair.
 
 _SHORT_UNITS = "mm cm km kg mg ml ft in lb oz mi yd hr sq cu hz ev kw kj pa m g"
 # After a number, these words change its value or are variables. Other words of three letters or more are units.
@@ -172,6 +281,7 @@ class Quantity:
 
 def _plain(text: str) -> str:
     """`text` with one spelling for each thing that LaTeX and Unicode can write in several ways."""
+    text = _DECIMAL_COMMA.sub("0.", text)
     text = text.replace("−", "-").replace(r"\$", "$").replace(r"\%", "%")
     text = re.sub(r"\{,\}|,\\!\s*|(?<=\d)(?:\\,|[\u00a0\u202f])(?=\d{3}(?!\d))", ",", text)
     text = re.sub(r"\\[dt]frac", r"\\frac", text)
@@ -266,27 +376,48 @@ _LATEX_NAMES = {"log": "ln", "log10": "log", "asin": "arcsin", "acos": "arccos",
 def gives_answer(answer: str, text: str) -> bool:
     """Whether the reply `text` gives `answer`. It can hang on 9^9^9^9, so call it in a process that can be killed."""
     answer = boxed_answer(answer) or answer
-    given = boxed_answer(text)
+    marks = _answer_marks(text)
+    given = _joined(marks, text)
     if given is not None and _is_plainly_equal(answer, given):
         return True
 
-    rewritten = text
-    if given is not None and _PYTHON_SYNTAX.search(given):
-        rewritten = text.replace(given, _as_latex(given))
-    elif given is None and "$" not in text:
-        rewritten = _E_NOTATION.sub(r"$\g<0>$", text)  # math-verify reads a product only inside maths marks.
-    if _agree(_as_latex(answer), _with_powers_of_ten(rewritten)):
+    if given is None:
+        guesses = _parse_prose(_without_numbered_headings(text))
+    elif marks[-1].kind == "line" and (_WORD.search(given) or _REMARK.search(given)):
+        guesses = _parse_prose(given)
+    else:
+        guesses = _parse_formula(_as_latex(given))
+    if _agree(_as_latex(answer), guesses):
         return True
     # "2e-1" is a fifth in Minerva, but in a calculus problem its e is Euler's number.
-    may_be_euler = _EULER_SUM.fullmatch(answer) or _EULER_SUM.fullmatch(given or "")
-    return bool(may_be_euler) and _agree(answer, text)
+    if given and _EULER_SUM.fullmatch(given):
+        guesses = _parse_formula(given)
+    elif not _EULER_SUM.fullmatch(answer):
+        return False
+    return _agree(answer, guesses)
 
 
-def _agree(latex: str, text: str) -> bool:
-    from math_verify import parse, verify
+def _parse_formula(latex: str) -> list[Any]:
+    """The whole formula, or only its text if it does not parse. By default, math-verify would take a number in it."""
+    from math_verify import LatexExtractionConfig, parse
 
-    golds = parse(rf"\boxed{{{latex}}}", parsing_timeout=None)
-    guesses = parse(text, parsing_timeout=None)
+    box_first = [LatexExtractionConfig(boxed_match_priority=0)]
+    return parse(rf"\boxed{{{latex}}}", box_first, extraction_mode="first_match", parsing_timeout=None)
+
+
+def _parse_prose(text: str) -> list[Any]:
+    """The answer that math-verify finds in a text that marks none."""
+    from math_verify import parse
+
+    if "$" not in text:
+        text = _E_NOTATION.sub(r"$\g<0>$", text)  # math-verify reads a product only inside maths marks.
+    return parse(_with_powers_of_ten(_DECIMAL_COMMA.sub("0.", text)), parsing_timeout=None)
+
+
+def _agree(latex: str, guesses: list[Any]) -> bool:
+    from math_verify import verify
+
+    golds = _parse_formula(latex)
     if not verify(golds, guesses, timeout_seconds=None):
         return False
     return not _small_values_differ(golds[0], guesses[0])
@@ -309,6 +440,8 @@ def _spelling(latex: str) -> str:
 
 def _as_latex(answer: str) -> str:
     answer = re.sub(r"(?<!\\)\$|(?<!\\)\\[()]", "", answer).strip()  # OlympiadBench writes "$1$, $2$".
+    answer = _DECIMAL_COMMA.sub("0.", answer.strip("*").removeprefix(r"\approx"))
+    answer = re.sub(r"(?<!\\right)(?<!\\)[.,;]$", "", answer)  # With its sentence's full stop, it may not parse.
     if _PYTHON_SYNTAX.search(answer):
         with suppress(SyntaxError, ValueError, RecursionError):  # It may be LaTeX in Markdown's bold.
             answer = _python_as_latex(ast.parse(answer, mode="eval").body)
