@@ -73,6 +73,14 @@ def test_files_as_people_save_them_give_the_same_tasks(name, content, tmp_path):
         ("a.csv", b"prompt,answer\n\"[{'role': 'user', 'content': '?'}]\",1\n", "row 2: .*messages written as text"),
         ("a.csv", b"prompt\nHello, world\nWrite, please\n", "row 2: 2 cells under 1 columns"),
         ("a.csv", b"question;answer\nA;0.125\nB;1.200\n", "row 3: .*1.200 may separate thousands"),
+        ("a.csv", b"question;answer\nA;0,125\n", "row 2: .*decimal comma. Write 0.125"),
+        ("a.csv", b"question|Final Answer\nA|12,5 %\n", "row 2: .*decimal comma"),
+        ("a.tsv", b"question\tanswer\nA\t1250,125\n", "row 2: .*decimal comma"),
+        ("a.csv", b"question,answer,notes\nB,1,200,\n", "row 2: 4 cells under 3 columns"),
+        ("a.csv", b"question,answer,\nA,1,\nB,1,200\n", "row 3: 3 cells under 2 columns"),
+        ("a.csv", b"question,answer,notes\nAdd 1, 2,x,\nA,1,\n", "row 2: 4 cells under 3 columns"),
+        ("a.csv", b"question,answer\nA,(7)\n", "row 2: .*negative number.*Write -7"),
+        ("a.csv", b"question,answer\nA,#DIV/0!\n", "row 2: .*missing value"),
         ("a.jsonl", b"[1]", "row 1: expected an object"),
         ("a.jsonl", b"\n", "has no rows"),
         ("a.csv", b"question,answer\nA,1\nB,1,200\n", "a.csv, row 3: 3 cells under 2 columns"),
@@ -136,12 +144,27 @@ def test_common_slips_in_an_env_are_named(name, has_data, expected, tmp_path):
         load_tasks(["train"], f"{tmp_path}/slips.py:{name}", {}, str(file) if has_data else None, None)
 
 
-def test_an_edited_file_is_read_again(tmp_path):
-    """The two versions have the same size, so only the time of the edit tells them apart."""
-    for seconds, row in enumerate([{"answer": "1"}, {"answer": "2"}]):
-        file = write_jsonl(tmp_path / "a.jsonl", [row])
-        os.utime(file, (seconds, seconds))
-        assert list(Rows(str(file))) == [row]
+@pytest.mark.parametrize(("write", "name"), [(write_jsonl, "a.jsonl"), (write_parquet, "a.parquet")])
+def test_an_edit_that_keeps_size_and_time_is_read_and_changes_the_fingerprint(write, name, tmp_path):
+    fingerprints = []
+    for row in [{"answer": "1"}, {"answer": "2"}, {"answer": "1"}]:
+        file = write(tmp_path / name, [row])
+        os.utime(file, (1, 1))
+        rows = Rows(str(file))
+        assert list(rows) == [row]
+        fingerprints.append(rows.fingerprint)
+    assert fingerprints[0] == fingerprints[2] != fingerprints[1]
+
+
+def test_a_delimiter_at_the_end_of_each_row_is_no_split_cell(tmp_path):
+    (tmp_path / "a.csv").write_text("question,answer,notes\nA,1,easy,\nB,2,,\n")
+    assert [row["answer"] for _, row in files.read_rows(tmp_path / "a.csv")] == ["1", "2"]
+
+
+def test_thousands_in_a_file_with_semicolons_get_one_warning(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("question;answer\nA;1,250\nB;2,500\n")
+    assert len(list(files.read_rows(tmp_path / "a.csv"))) == 2
+    assert capsys.readouterr().err.count("is read as 1250") == 1
 
 
 def test_a_data_set_is_named_with_its_config_and_split(tmp_path):
@@ -151,6 +174,7 @@ def test_a_data_set_is_named_with_its_config_and_split(tmp_path):
     (tmp_path / "README.md").write_text("---\nconfigs:\n- config_name: main\n  data_dir: main\n---\n")
     found = [Rows(f"{tmp_path}:main"), Rows(f"{tmp_path}:main", "eval"), Rows(f"{tmp_path}:main:test")]
     assert [rows[0] for rows in found] == [ROWS[0], ROWS[1], ROWS[1]]
+    assert found[0].fingerprint != found[1].fingerprint == found[2].fingerprint
     with pytest.raises(UserError, match="cannot load .*other"):
         Rows(f"{tmp_path}:other")
 

@@ -2,28 +2,32 @@
 
 import csv
 import glob
+import hashlib
 import itertools
 import json
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from envs.base import Row, is_image_part
-from verbatim.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS
+from verbatim.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, _plain_name
 from verbatim.user_error import UserError, first_line
 from verbatim.workers.loading import in_start_folder
 
-CACHE_VERSION = 1  # raise it when text files are read differently, so that cached tables are made again
+CACHE_VERSION = 2  # raise it when text files are read differently, so that cached tables are made again
 _IMAGE_KEY = re.compile(r"[Ii]mage(s|_url)?['\"]:|['\"]type['\"]: ['\"]image")
 
 
 class Rows(Sequence[Row]):
     """The rows of a file, or of a Hub data set as NAME[:CONFIG[:SPLIT]]. For "eval", SPLIT defaults to "test"."""
+
+    fingerprint: str  # It changes whenever the source's content does.
 
     @in_start_folder()
     def __init__(self, source: str, split: str = "train") -> None:
@@ -34,8 +38,7 @@ class Rows(Sequence[Row]):
         self.source = source
         path = Path(source)
         self.is_text = path.suffix.lower() in SUFFIXES
-        is_parquet = path.suffix.lower() == ".parquet"
-        is_file = self.is_text or is_parquet
+        is_file = self.is_text or path.suffix.lower() == ".parquet"
         if is_file and not path.is_file():
             raise UserError(f"data file {source} does not exist.")
         if not is_file and path.is_file():
@@ -44,12 +47,12 @@ class Rows(Sequence[Row]):
             raise UserError(f"{source} has no rows.")
 
         try:
-            if self.is_text:
-                self.table = _open_text_file(path)
-            elif is_parquet:
-                self.table = datasets.Dataset.from_parquet(glob.escape(source))
+            if is_file:
+                self.fingerprint = _file_fingerprint(path)
+                self.table = _open_file(path, self.fingerprint)
             else:
                 self.table = _open_hub_data_set(source, split)
+                self.fingerprint = self.table._fingerprint
         except Exception as error:
             cause = error.__cause__ or error  # `datasets` wraps what a reader raises.
             if isinstance(cause, UserError):
@@ -103,10 +106,12 @@ class Rows(Sequence[Row]):
         if len(text) > MAX_ROW_CHARS:
             raise UserError(f"{self.where(index)}: over the limit of {MAX_ROW_CHARS:,} characters.")
         row = json.loads(text) if self.is_text else _without_nulls(record)
-        if images or _IMAGE_KEY.search(text):
+        if images:
             from verbatim.images.pictures import with_stored_images
 
-            return with_folder(row | with_stored_images(_without_nulls(images)), self._folder)
+            row |= with_stored_images(_without_nulls(images))
+        if images or _IMAGE_KEY.search(text):
+            return with_folder(row, self._folder)
         return row
 
     def _keep_images_stored(self) -> list[str]:
@@ -124,12 +129,21 @@ class Rows(Sequence[Row]):
         return names
 
 
-def _open_text_file(path: Path) -> Any:
+def _file_fingerprint(path: Path) -> str:
+    """A hash of the file's bytes, and of what decides how they are read."""
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update(f"{CACHE_VERSION}{path.suffix.lower()}".encode())
+    return digest.hexdigest()[:32]
+
+
+def _open_file(path: Path, fingerprint: str) -> Any:
+    """The file's table, which is cached under its fingerprint. `datasets` alone would go by the time of the edit."""
     import datasets
 
-    status = path.stat()
-    version = (CACHE_VERSION, str(path.resolve()), status.st_mtime_ns, status.st_size)
-    return datasets.Dataset.from_generator(_records, gen_kwargs={"path": path, "version": version})
+    if path.suffix.lower() == ".parquet":
+        return datasets.Dataset.from_parquet(glob.escape(str(path)), config_name=fingerprint)
+    return datasets.Dataset.from_generator(_records, gen_kwargs={"path": path, "version": fingerprint})
 
 
 def _open_hub_data_set(source: str, split: str) -> Any:
@@ -142,7 +156,7 @@ def _open_hub_data_set(source: str, split: str) -> Any:
     return datasets.load_dataset(name, config or None, split=named_split or usual_split)
 
 
-def _records(path: Path, version: tuple[Any, ...]) -> Iterator[Row]:
+def _records(path: Path, version: str) -> Iterator[Row]:
     """Each row as JSON text, so that Arrow guesses no types. `version` is only for the cache key."""
     for number, row in read_rows(path):
         yield {"number": number, "json": json.dumps(row, ensure_ascii=True)}
@@ -320,15 +334,56 @@ def _is_header(row: list[str], above: list[list[str]], below: list[list[str]]) -
     return not (titles and has_sentence)
 
 
-def _refuse_ambiguous_answers(row: dict[str, str], where: str) -> None:
-    """Refuse an answer such as 1.200, which is twelve hundred in the countries whose spreadsheets write semicolons."""
-    for name in ANSWER_COLUMNS:
-        answer = row.get(name, "")
-        if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", answer):
-            raise UserError(
-                f"{where}: in a file with semicolons, the point in {answer} may separate thousands. "
-                f"Write {answer.replace('.', '')} if it does, and {answer}0 if not."
-            )
+def _check_number_format(answer: str, delimiter: str, path: Path, number: int) -> None:
+    """Refuse an answer such as (7), 12,5 or 1.200, which a spreadsheet may mean as -7, 12.5 or 1200."""
+    where = f"{path}, row {number}"
+    if re.fullmatch(r"\([$€£]?\d+(?:(?:,\d{3})*\.\d+)?\)", answer):
+        raise UserError(
+            f"{where}: a spreadsheet writes a negative number as {answer}. "
+            f"Write -{answer[1:-1]} if it is one, and {answer[1:-1]} if not."
+        )
+    if delimiter == ",":
+        return  # Countries with decimal commas separate their cells in other ways.
+    found = re.fullmatch(r"[-−+$€£ ]*(\d+)([.,])(\d+)(?:[eE][-+]?\d+)?(?: ?[%€]| [^\d,]{1,12})?", answer)
+    if not found:
+        return
+    whole, separator, rest = found.groups()
+    may_be_thousands = len(rest) == 3 and len(whole) <= 3 and not whole.startswith("0")
+    if separator == "," and not may_be_thousands:
+        raise UserError(
+            f"{where}: the comma in {answer} may be a decimal comma. "
+            f'Write {whole}.{rest} if it is, and "{whole}, {rest}" for two numbers.'
+        )
+    if delimiter != ";" or not may_be_thousands:
+        return
+    if separator == ".":
+        raise UserError(
+            f"{where}: in a file with semicolons, the point in {answer} may separate thousands. "
+            f"Write {whole}{rest} if it does, and {whole}.{rest}0 if not."
+        )
+    _warn_of_thousands(path)
+
+
+@cache  # Once for each file is enough.
+def _warn_of_thousands(path: Path) -> None:
+    warning = f"warning: {path}: an answer such as 1,250 is read as 1250. If it has a decimal comma, write 1.25."
+    print(warning, file=sys.stderr)
+
+
+def _has_split_cell(cells: list[str], header: list[str], answer_places: list[int], layout: _Layout) -> bool:
+    """Whether a delimiter without quotes seems to have split a cell, and pushed those after it to the right."""
+    if any(cells[len(header) :]):
+        return True
+    is_too_wide = len(cells) > len(header)
+    for place in answer_places:
+        pair = cells[place : place + 2]
+        is_split_number = len(pair) == 2 and re.match(r"\W*\d{1,3},\d{3}\b", layout.delimiter.join(pair))
+        if is_split_number and (is_too_wide or not header[place + 1]):
+            return True
+    # The empty cell at the end may be a stray delimiter, or the last column's own.
+    all_rows_are_padded = layout.agreeing_rows <= 1
+    last_may_be_empty = len(header) - 1 not in answer_places and bool(answer_places)
+    return is_too_wide and bool(cells[len(header) - 1]) and last_may_be_empty and not all_rows_are_padded
 
 
 def _trim(cell: str) -> str:
@@ -368,14 +423,15 @@ def _table_rows(path: Path) -> NumberedRows:
         where = f"{path}, row {number}"
         if not header:
             header = _column_names(cells, where)
+            answer_places = [place for place, name in enumerate(header) if _plain_name(name) in ANSWER_COLUMNS]
             continue
-        if any(cells[len(header) :]):
+        if _has_split_cell(cells, header, answer_places, layout):
             raise UserError(
-                f"{where}: {len(cells)} cells under {len(header)} columns. "
+                f"{where}: {len(cells)} cells under {_count_filled(header)} columns. "
                 f"Put quotes around a value that contains {layout.delimiter!r}."
             )
         named_cells = itertools.zip_longest(header, cells, fillvalue="")
         row = {name: cell for name, cell in named_cells if name}
-        if layout.delimiter == ";":
-            _refuse_ambiguous_answers(row, where)
+        for place in answer_places:
+            _check_number_format(row[header[place]], layout.delimiter, path, number)
         yield number, row
