@@ -40,6 +40,7 @@ VERL_TOOL_ROW = {
     ("row", "expected"),
     [
         ({"prompt": "6 * 7?", "system": "Be brief."}, [SYSTEM, ASK]),
+        ({"prompt": "6 * 7?", "system": "6"}, [{"role": "system", "content": "6"}, ASK]),
         ({"Prompt": [ASK], "System Prompt": "Be brief."}, [SYSTEM, ASK]),
         ({"prompt": [SYSTEM, ASK], "system_prompt": "Be brief."}, [SYSTEM, ASK]),
         ({"prompt": "6 * 7?", "system": "", "images": [], "tools": "[]", "chat_template_kwargs": {}}, [ASK]),
@@ -72,6 +73,7 @@ def test_what_bears_on_the_prompt_is_shown(row, expected):
         ({"extra_info": {"interaction_kwargs": {"name": "gsm8k"}}}, "interaction_kwargs"),
         ({"chat_template_kwargs": {"enable_thinking": False}}, "--chat-template-kwargs"),
         ({"prompt": [SYSTEM, ASK], "system": "Be long."}, '"system" column differs'),
+        ({"prompt": [SYSTEM, ASK], "system": "brief"}, '"system" column differs'),
         ({"prompt": [ASK, PREFILL], "prefill": "So"}, '"prefill" column differs'),
         ({"choices": ["41", "42"]}, '"choices"'),
         ({"context": "A week has seven days."}, '"context"'),

@@ -246,11 +246,13 @@ def _text_column(row: Row, columns: tuple[str, ...]) -> tuple[str, str]:
 
 def _with_system(row: Row, messages: list[Message]) -> list[Message]:
     column, system = _text_column(row, _SYSTEM_COLUMNS)
-    if system.strip() in text_of(messages[0]):
-        return messages  # There is none, or the prompt was built from this column.
-    if messages[0]["role"] in ("system", "developer"):
+    if not system.strip():
+        return messages
+    if messages[0]["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": system}, *messages]
+    if text_of(messages[0]).strip() != system.strip():
         raise ValueError(f'the "{column}" column differs from the system message in the prompt. Keep one of them')
-    return [{"role": "system", "content": system}, *messages]
+    return messages
 
 
 def _with_prefill(row: Row, messages: list[Message]) -> list[Message]:
