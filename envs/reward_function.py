@@ -457,7 +457,7 @@ class _RewardFunctions(Env):
         self.options = options
 
     @classmethod
-    def check(cls, task: Row) -> None:
+    def check(cls, task: Row, /, **options: Any) -> None:  # type: ignore[override]
         check_prompt(task, used={name for scorer in cls.scorers for name in scorer.named})
         prompt_of(task)  # This checks the images and other media too, even in a column that a function names.
         # verl's rows may leave it empty, but a row with no such column would score 0 in silence.
@@ -465,6 +465,20 @@ class _RewardFunctions(Env):
         has_answer_column = any(column.partition(".")[0] in task for column in ANSWER_COLUMNS)
         if needs_answer and not has_answer_column:
             answer_of(task)  # It raises the error that lists the columns.
+        may_add_arguments = vars(cls).keys() & {"__init__", "check"} or cls._has_own_methods()  # as a subclass can
+        if not may_add_arguments:
+            cls._check_columns(task, options)
+
+    @classmethod
+    def _check_columns(cls, task: Row, options: dict[str, Any]) -> None:
+        """Refuse a row without a column that a function requires, unless --env-kwargs give that argument."""
+        names_only = Completion(dict.fromkeys(task) | {"prompt": "?"}, "", ids=[])  # The cells need not be copied.
+        for scorer in cls.scorers:
+            if missing := scorer.missing(names_only, options):
+                raise UserError(
+                    f"{scorer.name} needs a column {', '.join(sorted(missing))} (found: {', '.join(task)}). "
+                    "Add the column, give the argument a default, or pass it in --env-kwargs."
+                )
 
     @classmethod
     def check_reward_weights(cls, weights: Sequence[float]) -> None:
@@ -476,11 +490,7 @@ class _RewardFunctions(Env):
 
     def reset(self, task: Row) -> list[Message]:
         self.task = task
-        for scorer in self.scorers:
-            missing = scorer.missing(self._completion(task, "", ids=[]), self.options)
-            if missing:
-                columns = ", ".join(sorted(missing))
-                raise UserError(f"{scorer.name} needs a column {columns} (found: {', '.join(task)}).")
+        self._check_columns(task, self.options)
         return prompt_of(task)
 
     async def step(self, reply: Reply) -> Step:

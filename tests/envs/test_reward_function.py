@@ -396,3 +396,11 @@ def test_a_tool_env_may_score_in_named_parts(parts, reward):
 
     episode = play(Parts())
     assert episode.reward == reward and episode.metrics.items() >= parts.items()
+
+
+def test_a_row_without_a_required_column_is_refused_unless_an_option_gives_it():
+    env = reward_function_env(lambda completions, completion_ids, level, hint=None: [1.0])
+    with pytest.raises(UserError, match="needs a column level"):
+        env.check({"prompt": "?"})
+    env.check({"prompt": "?", "level": None})
+    env.check({"prompt": "?"}, level=2)
