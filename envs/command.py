@@ -1,5 +1,6 @@
 """An agent that is any program, in any language or venv."""
 
+import base64
 import errno
 import fcntl
 import json
@@ -13,6 +14,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 from envs.base import AgentEnv, Endpoint, Row
+from verbatim.data.files import RowPath
 from verbatim.user_error import UserError
 
 _TAIL_BYTES = 64 * 1024  # Only the end of the program's output is read.
@@ -43,7 +45,7 @@ class Command(AgentEnv):
     def run(self, task: Row, endpoint: Endpoint) -> Any:
         # Files never fill up as pipes do, and no child that is left behind can keep us waiting for their end.
         with tempfile.TemporaryFile() as given, _output_file() as output, _output_file() as errors:
-            given.write(json.dumps(task, default=str).encode() + b"\n")
+            given.write(json.dumps(_with_usable_images(task), default=str).encode() + b"\n")
             given.seek(0)
             process = _start(self._words, endpoint, given, output, errors)
             self._process = process
@@ -70,6 +72,29 @@ class Command(AgentEnv):
         self._process = None
         with suppress(subprocess.TimeoutExpired):
             process.wait(1)
+
+
+def _with_usable_images(value: Any) -> Any:
+    """A row, or a part of one, with each image as an absolute path if it is a file, and otherwise as a data URL."""
+    if isinstance(value, dict) and value.keys() <= {"bytes", "path"} and value.get("bytes"):
+        value = value["bytes"]  # This is how `datasets` stores an image.
+    if isinstance(value, dict):
+        return {key: _with_usable_images(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_usable_images(item) for item in value]
+    if isinstance(value, RowPath):
+        path = os.path.join(value.folder, value.removeprefix("file://"))
+        return path if os.path.isfile(path) else value  # An "image" may also be a URL, or a container's name.
+    if not isinstance(value, bytes) and not hasattr(value, "getpixel"):
+        return value
+
+    from verbatim.images.pictures import as_picture, lazily_opened
+
+    if isinstance(value, bytes) and lazily_opened(value) is value:
+        return value  # These bytes are no image.
+    picture = as_picture(value)
+    kind = "png" if picture.file_name.endswith(".png") else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(picture.data).decode()}"
 
 
 def _start(

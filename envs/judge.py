@@ -66,8 +66,9 @@ class Judge(Env):
         reference = find(task, ANSWER_COLUMNS)
         if reference is None:
             reference = reference_reply(task)
-        self.case = {"conversation": with_images_as_text(prompt_of(task)), "reference": reference}
-        return self.case["conversation"]
+        messages = prompt_of(task)
+        self.case = {"conversation": with_images_as_text(messages), "reference": reference}
+        return messages
 
     def step(self, reply: Reply) -> Step:
         if not self.rank:

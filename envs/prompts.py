@@ -1,7 +1,7 @@
 """Rows that hold only a prompt, for distillation."""
 
 from envs.base import Env, Message, Reply, Row, Step
-from verbatim.data.rows import prompt_of
+from verbatim.data.rows import check_prompt, prompt_of
 
 
 class Prompts(Env):
@@ -9,7 +9,7 @@ class Prompts(Env):
 
     @classmethod
     def check(cls, task: Row) -> None:
-        prompt_of(task)
+        check_prompt(task)
 
     def reset(self, task: Row) -> list[Message]:
         return prompt_of(task)

@@ -14,6 +14,7 @@ import envs
 from envs import Reply, gsm8k
 from envs.calculator import evaluate
 from envs.math_answer import equivalent
+from envs.prompts import Prompts
 
 ASK = [{"role": "user", "content": "What is 9 + 9?"}]
 
@@ -181,3 +182,15 @@ def test_each_env_completes_a_training_step(env, kwargs, tiny_model, tmp_path):
 def test_a_hung_env_does_not_keep_the_process_from_exiting(tiny_model, tmp_path):
     runs.finish(runs.start(runs.flags(tiny_model(), tmp_path, "--steps", 1, "--env-timeout", 2, env="HangsOnce")))
     assert runs.metrics(tmp_path)[0]["stop/timeout"] == 1 / 8
+
+
+def test_distillation_refuses_a_part_of_the_question_that_it_would_not_show():
+    with pytest.raises(ValueError, match='"passage" column would not be shown'):
+        Prompts.check({"question": "Who won?", "passage": "Ann won."})
+
+
+@pytest.mark.parametrize("code", ["envs.load('count')", "import verbatim.images.pictures"])
+def test_a_missing_pillow_is_named_as_pip_knows_it(code):
+    program = f"import sys, envs; sys.modules['PIL'] = None; {code}"
+    result = subprocess.run([sys.executable, "-c", program], cwd=runs.ROOT, text=True, capture_output=True, check=False)
+    assert result.stderr.strip().endswith("pip install pillow")

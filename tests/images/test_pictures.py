@@ -2,7 +2,9 @@
 
 import base64
 import io
+import json
 import pickle
+import sys
 
 import pytest
 from PIL import Image
@@ -13,6 +15,7 @@ from vision_models import noise, showing
 import envs
 from envs import Reply
 from envs.base import image_part, image_sources
+from verbatim.data.files import Rows
 from verbatim.data.rows import prompt_of
 from verbatim.data.tasks import DataOptions, load_tasks
 from verbatim.images import pictures
@@ -160,3 +163,20 @@ def test_count_draws_that_many_shapes_and_gives_a_miss_another_look():
         assert (miss.done, env.step(Reply("", f"{task['count']}.")).reward) == (False, 0.5)
     env.reset({"seed": 0, "count": 3, "shape": "circle"})
     assert env.step(Reply("", "There are three.")).reward == 1
+
+
+def test_the_policy_sees_an_image_that_the_judge_reads_as_a_word():
+    judge = envs.load("judge")("unused", "m")
+    assert image_sources(judge.reset({"prompt": "What is it?", "image": A})) == [A]
+    assert judge.case["conversation"] == [{"role": "user", "content": "[image]What is it?"}]
+
+
+def test_a_command_gets_images_that_it_can_open(tmp_path):
+    A.save(tmp_path / "a.png")
+    (row,) = Rows(str(write_jsonl(tmp_path / "a.jsonl", [{"images": ["a.png"], "image": "python:3.12"}])))
+    row["images"] += [A, as_file(A), {"bytes": as_file(A), "path": None}, data_url(A)]
+    copy_input = f"import sys; open({str(tmp_path / 'given')!r}, 'w').write(sys.stdin.read()); print(1)"
+    envs.load("command")([sys.executable, "-c", copy_input]).run(row, envs.Endpoint("unused", "key", "m"))
+    given = json.loads((tmp_path / "given").read_text())
+    assert given["image"] == "python:3.12" and given["images"][0] == str(tmp_path / "a.png")
+    assert [as_picture(image) for image in given["images"]] == [as_picture(A)] * 5

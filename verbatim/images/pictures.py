@@ -13,10 +13,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
-
 from envs.base import Message, image_sources
 from verbatim.user_error import UserError, first_line
+
+try:
+    from PIL import Image, ImageOps
+except ModuleNotFoundError:
+    raise UserError("images need an optional package. Run: pip install pillow") from None
 
 MAX_PIXELS = 32_000_000
 MAX_FILE_BYTES = 64 * 2**20

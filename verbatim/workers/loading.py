@@ -110,7 +110,8 @@ def _load_built_in(name: str, place: str) -> Any:
     try:
         module = importlib.import_module(f"envs.{module_name}")
     except ModuleNotFoundError as error:
-        package = str(error.name).replace("_", "-")
+        missing = str(error.name).partition(".")[0]
+        package = "pillow" if missing == "PIL" else missing.replace("_", "-")
         raise UserError(f"the {name} env needs an optional package. Run: pip install {package}") from None
     return getattr(module, class_name)
 
