@@ -25,6 +25,7 @@ from verbatim.templates.message_forms import PREFILL_KEY, as_text_message, prefi
 from verbatim.templates.probe_messages import ASSISTANT, THINK, USER, observation
 from verbatim.templates.renderer import Renderer, text_after_reply
 from verbatim.templates.reply_parser import Tools
+from verbatim.templates.round_trip import check_round_trip
 from verbatim.templates.served import served_template
 from verbatim.templates.targets import turns_at
 from verbatim.user_error import UserError, run_script
@@ -146,6 +147,11 @@ class ChatTemplate(Renderer):
         if last:
             places = places[-last:]
         return turns_at(self, messages, places, tools)
+
+    def check_round_trip(self, opening: list[Message], tools: Tools, retokenize: bool = False) -> None:
+        """Raise UserError unless a call to one of `tools`, after `opening`, is read back and followed by its result."""
+        if tools and not self._lacks_template:
+            check_round_trip(self, opening, tools, retokenize)
 
     def served(self) -> str | dict[str, str]:
         """The Jinja that gives these prompts through transformers' own `apply_chat_template`. An export saves it."""

@@ -198,3 +198,69 @@ def test_raw_prompts_are_trained_as_they_are(turns):
     chat = ChatTemplate(make_tokenizer(eos="</s>"), raw_prompts=True)
     for completion in ("42", "42<|im_end|>\n"):
         assert turns({"prompt": ASKED, "completion": completion}, chat) == [(ASKED, "42<|im_end|>")]
+
+
+def test_text_parts_may_hold_their_text_as_a_value(turns):
+    row = {"messages": [user([{"type": "text", "value": "Q"}]), assistant([{"type": "text", "value": "42"}])]}
+    assert turns(row) == [(ASKED, "42<|im_end|>")]
+
+
+def test_a_template_that_stops_after_the_reasoning_is_refused(turns):
+    template = custom("{% if m.thinking %}{{ m.thinking }}<|im_end|><|im_start|>answer\n{% endif %}{{ m.content }}")
+    assert turns({"messages": [user("Q"), assistant("42")]}, template) == [(ASKED, "42<|im_end|>")]
+    with pytest.raises(UserError, match=r"row 1: .*without its content"):
+        turns({"messages": [user("Q"), assistant("42", thinking="Six sevens.")]}, template)
+
+
+def logged(messages, places, **fields):
+    """The log of an episode in which the messages at `places` were sampled."""
+    sampled = [Turn(CHATML.prompt(messages[:at]), encode(CHATML, messages[at]["content"])) for at in places]
+    return json.loads(Episode(0, stop_reason="done", messages=messages, turns=sampled).to_json()) | fields
+
+
+HINTED = [user("Q"), assistant("41"), user("Look."), assistant("Hint"), user("Again."), assistant("42")]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (logged(HINTED, [1, 5]), ["41", "42"]),
+        (logged(HINTED, [3, 5]), ["Hint", "42"]),
+        (logged(HINTED[:4], [1]), ["41"]),
+        (
+            logged(
+                [*HINTED, user("New."), assistant("43")],
+                [1, 5, 7],
+                contexts=[{"start": 0, "reply": 3}, {"start": 0, "reply": 5}, {"start": 6, "reply": 7}],
+            ),
+            ["41", "42", "43"],
+        ),
+    ],
+    ids=["in an observation", "in the opening", "a prefill with no reply", "guessed before a new context"],
+)
+def test_what_the_env_wrote_as_the_assistant_is_not_trained(row, expected, turns):
+    assert [target.removesuffix("<|im_end|>") for _, target in turns(row)] == expected
+
+
+def test_a_log_of_another_tokenizer_is_refused_unless_it_shows_what_was_sampled(turns):
+    row = logged(HINTED, [5]) | {"turns": [{"prompt_ids": [5], "sampled_ids": [6]}]}
+    with pytest.raises(UserError, match="the log does not say which"):
+        turns(row)
+    for evidence in ({"task": {"prompt": HINTED[:5]}}, {"contexts": [{"start": 0, "reply": 5}]}):
+        assert [target for _, target in turns(row | evidence)] == ["42<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("prefill", "rest"),
+    [
+        (assistant("\n"), "Wet."),
+        (assistant(" "), " Wet."),
+        (assistant("", reasoning_content="It"), " is.\n</think>\n\nWet."),
+    ],
+)
+def test_a_prefill_of_white_space_or_of_reasoning_is_not_trained(prefill, rest, turns):
+    template = shipped("qwen2_5")
+    turn = Turn(template.prompt([user("Q"), prefill]), [*encode(template, rest), template.end_of_turn["user"]])
+    _, message = template.parse(turn, prefill=prefill)
+    row = json.loads(Episode(0, stop_reason="done", messages=[user("Q"), message], turns=[turn]).to_json())
+    assert turns(row, template) == [(template.codec.decode(turn.prompt_ids), f"{rest}<|im_end|>")]

@@ -521,7 +521,18 @@ def _with_role_and_content(item: Any) -> Message:
         raise ValueError(f'a message needs "role" and "content", or "from" and "value" (found: {", ".join(item)})')
     if message["role"].lower() in _KNOWN_ROLES:
         message["role"] = message["role"].lower()
+    if isinstance(message.get("content"), list):
+        message["content"] = [standard_part(part) for part in message["content"]]
     return message
+
+
+def standard_part(part: Any) -> Any:
+    """A part of a message's content, with its text under "text" if it was under "value"."""
+    is_text = isinstance(part, dict) and part.get("type") == "text"
+    if not is_text or part.get("text") is not None or "value" not in part:
+        return part
+    others = {key: item for key, item in part.items() if key != "value"}
+    return others | {"text": part["value"]}
 
 
 def _sharegpt_role(speaker: Any) -> str:

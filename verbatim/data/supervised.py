@@ -4,6 +4,7 @@ import argparse
 import bisect
 import copy
 import json
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -26,6 +27,7 @@ from verbatim.data.rows import (
     is_marked_prefill,
     prompt_identity,
     prompt_of,
+    text_of,
     tool_settings,
     with_images,
 )
@@ -42,10 +44,10 @@ from verbatim.data.tasks import (
 )
 from verbatim.run.folder import files_by_step
 from verbatim.run.shared_flags import completed
-from verbatim.templates.message_forms import as_text_message, joined_message
+from verbatim.templates.message_forms import PREFILL_KEY, as_text_message, joined_message
 from verbatim.templates.probe_messages import REASONING_FIELDS
 from verbatim.templates.renderer import Renderer
-from verbatim.templates.targets import has_reasoning, raw_turns_at, turns_at, turns_thinking_off
+from verbatim.templates.targets import check_target_is_whole, has_reasoning, raw_turns_at, turns_at, turns_thinking_off
 from verbatim.user_error import UserError
 
 # ---- One row, read as messages and the places of those to train ----
@@ -100,7 +102,7 @@ def read_example(row: Row) -> Example:
     # The worked examples in a prompt are not trained, unless they are marked to be.
     by_default = [place for place in replies if place >= len(prompt)]
     if is_logged_episode(row):
-        by_default = replies[-len(row["turns"]) :]  # Only these were sampled.
+        replies = by_default = replies[-len(row["turns"]) :]  # Only these were sampled, whatever a mark says.
     places = [place for place in replies if choices[place] or (choices[place] is None and place in by_default)]
     if not places:
         raise ValueError("it has no assistant message to learn from, or each one is masked")
@@ -237,6 +239,75 @@ def _add_reasoning_column(row: Row, reply: Message) -> None:
     is_in_reply = reasoning.strip() in reply["content"] or "</think>" in reply["content"]
     if not is_in_reply:
         reply["reasoning_content"] = reasoning
+
+
+# ---- Telling a logged episode's replies from the assistant's messages that its env wrote ----
+
+
+def _with_replies_found(row: Row, template: Renderer) -> Row:
+    """The row, with "contexts" that hold the true places of its replies, where the log only implies or guesses them.
+
+    A log with no contexts implies that the last of the assistant's messages were sampled. Earlier releases wrote such
+    logs even if the env had added some later, and made the same guess for the turns before a new context.
+    """
+    if not is_logged_episode(row) or not isinstance(row.get("messages"), list):
+        return row
+    contexts = row.get("contexts") or []
+    first = [context["reply"] for context in contexts if context["start"] == 0]
+    if contexts and (len(first) < 2 or len(first) == len(contexts)):
+        return row
+    turns = row["turns"][: len(first)] if contexts else row["turns"]
+    messages = as_messages(row["messages"][: first[-1] + 1] if contexts else row["messages"])
+    candidates = _assistant_places(messages)
+    guess = candidates[-len(turns) :]
+    is_recorded = bool(contexts) and first != guess
+    if is_recorded or len(candidates) <= len(turns) + _worked_examples(row):
+        return row
+
+    places = _sampled_places(messages, turns, template)
+    if places is None:
+        raise ValueError(
+            "its env wrote some of the assistant's messages, and the log does not say which. "
+            "Train a model with the tokenizer that sampled it, or log the episodes again"
+        )
+    if places == guess:
+        return row
+    return row | {"contexts": [{"start": 0, "reply": place} for place in places] + contexts[len(first) :]}
+
+
+def _worked_examples(row: Row) -> int:
+    """How many of the assistant's messages are in the task's own prompt, and also open the logged episode."""
+    prompt = prompt_identity(row.get("task") or {})
+    if not isinstance(prompt, list) or prompt != row["messages"][: len(prompt)]:
+        return 0
+    return len(_assistant_places(prompt))
+
+
+def _sampled_places(messages: list[Message], turns: list[Row], template: Renderer) -> list[int] | None:
+    """The place of each turn's reply, or None if the ids, as this tokenizer reads them, spell no such message."""
+    places = [len(messages)]
+    markers = "".join(template.probe.reasoning_frame)  # The prompt may have opened the reasoning.
+    for turn in reversed(turns):
+        prompt = template.codec.decode(turn.get("prompt_ids", []))
+        sampled = template.codec.decode(turn.get("sampled_ids", []))
+        fitting = []
+        for place in _assistant_places(messages[: places[0]]):
+            written = markers + messages[place].get(PREFILL_KEY, "") + sampled
+            is_spelled = all(word in written for word in _words(messages[place]))
+            follows_prompt = all(word in prompt for word in re.findall(r"\w+", text_of(messages[place - 1])))
+            if is_spelled and follows_prompt:
+                fitting.append(place)
+        if not fitting:
+            return None
+        places.insert(0, max(fitting, key=lambda place: (len(_words(messages[place])), place)))
+    return places[:-1]
+
+
+def _words(message: Message) -> set[str]:
+    """The words of a message's content and reasoning, and the names of the tools that it calls."""
+    reasoning = [str(message.get(name) or "") for name in REASONING_FIELDS]
+    names = [one["function"]["name"] for one in as_text_message(message).get("tool_calls", [])]
+    return set(re.findall(r"\w+", " ".join([text_of(message), *reasoning, *names])))
 
 
 # ---- The marks with which a row says which messages are trained ----
@@ -405,7 +476,7 @@ class Conversations:
 
     def _examples(self, row: Row) -> list[Example]:
         """The row as it will be trained. It raises if the template cannot show it."""
-        row_examples = read_examples(row)
+        row_examples = read_examples(_with_replies_found(row, self.template))
         if self.last_only:
             row_examples = [replace(row_examples[-1], places=row_examples[-1].places[-1:])]
         return [self._checked(example) for example in row_examples]
@@ -427,6 +498,8 @@ class Conversations:
         roles = {message["role"] for message in example.messages}
         if not template.source or not roles <= {"system", "developer", "user", "assistant", "tool"}:
             template.render(example.messages, example.tools)  # Only such rows are likely to be refused there.
+        for place in example.places:
+            check_target_is_whole(template, example.messages[place], example.tools)
         return example
 
     def _with_prefill_joined(self, example: Example, place: int) -> Example:

@@ -37,6 +37,7 @@ from verbatim.templates.reply_parser import (
     parameters_of,
     read_json,
     skip_space,
+    stray_calls,
 )
 
 # A function that gives what a model would write for a list of calls, less the token that ends its turn.
@@ -93,6 +94,7 @@ class DerivedParser:
     closing: _Joint
     read_arguments: _ReadArguments
     sign: re.Pattern[str]  # A part of the opening that no other reply has. It shows that a call was meant.
+    is_python: bool = False  # The arguments stand in parentheses.
 
     def __call__(self, text: str, tools: Tools) -> Parsed:
         if _GPT_OSS_HEADER.search(self.opening.sample):
@@ -109,7 +111,10 @@ class DerivedParser:
                 calls.append(broken_call("the tool call is cut short or its start is malformed"))
                 end = self._end_of_broken(text, sign.end())
             text = text[end:]
-        return content + text, calls
+        content += text
+        if self.is_python:
+            calls += stray_calls(content, tools)
+        return content, calls
 
     def _read_calls(self, text: str, opening: re.Match[str], tools: Tools, calls: list[ToolCall]) -> int:
         """Adds to `calls` those that follow an opening, and returns the place after them."""
@@ -122,7 +127,10 @@ class DerivedParser:
                 joint, match = self._joint_at(text, skip_space(text, end))
             except (ValueError, RecursionError) as error:
                 calls.append(broken_call(f"the tool call is cut short or malformed: {error}"))
-                return self._end_of_broken(text, place)
+                end = self._end_of_broken(text, place)
+                if self.is_python:
+                    calls += stray_calls(text[place:end], tools)
+                return end
             names += joint.names(match, NAME)
             if len(set(names)) == 1:
                 calls.append(checked_call(names[0], arguments))
@@ -167,7 +175,10 @@ def derive(write: Write, ordinary: str, is_parallel: bool) -> Iterator[DerivedPa
         parts = two.split(one[start:end])
         between = _Joint(parts[1]) if len(parts) == 3 else None
         if sign:
-            yield DerivedParser(_Joint(opening), between, _Joint(one[end:]), read_arguments, re.compile(sign))
+            is_python = one[start:].lstrip().startswith("(")
+            yield DerivedParser(
+                _Joint(opening), between, _Joint(one[end:]), read_arguments, re.compile(sign), is_python
+            )
 
 
 def _argument_readers(write: Write, sample: str) -> Iterator[_ReadArguments]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from envs import Message
 from envs.base import image_part, is_image_part
+from verbatim.data.rows import standard_part
 from verbatim.templates.call_probe import PLAIN_SPELLING, Spelling
 from verbatim.templates.probe import Probe
 from verbatim.templates.probe_messages import ASSISTANT, CALL_ID, REASONING_FIELDS, USER, call
@@ -55,7 +56,7 @@ def _content_of(message: Message) -> str | list[dict[str, Any]]:
     if role == "tool" and _is_data(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    parts = [part for part in parts if part not in _thinking_parts(message)]
+    parts = [standard_part(part) for part in parts if part not in _thinking_parts(message)]
     parts = [{"type": "image", "image": image} for image in message.get("images") or ()] + parts
     for place, part in enumerate(parts):
         if is_image_part(part):

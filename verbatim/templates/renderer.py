@@ -115,6 +115,7 @@ class Renderer:
         # The source of zephyr names eos_token, and only a render spells it out.
         self.codec = TextCodec(tokenizer, markup=self.source + self.probe.second)
 
+        self.asked_tool_format = tool_format
         self.own_tool_format = self.probe.tool_format()
         self.tool_format = self.own_tool_format if tool_format == "auto" else tool_format
         if self.own_tool_format == "plain" and self.tool_format != "plain":

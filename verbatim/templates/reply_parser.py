@@ -282,6 +282,7 @@ def _typed(text: str, types: set[str]) -> Any:
 Parsed = tuple[str, list[ToolCall]]  # the content, and the calls
 
 CUT_SHORT = "the tool call was cut short"
+_NOT_IN_FORMAT = "the tool call is not in the format that the prompt asks for"
 
 _MAX_DEPTH = 32  # Templates write nested values by recursion, which deeper ones would exhaust.
 _ENVELOPE_KEYS = {"name", "id", "type"}
@@ -315,6 +316,18 @@ def split_reasoning(text: str, opener: str, closer: str) -> tuple[str, str]:
 
 def broken_call(problem: str) -> ToolCall:
     return ToolCall("", {}, error=problem)
+
+
+def stray_calls(content: str, tools: Tools) -> list[ToolCall]:
+    """An error for each Python-style call to one of the tools that a parser has left in the content.
+
+    Such a call starts a line or follows a bracket or a tag. One that a sentence goes on from is only a mention.
+    """
+    names = "|".join(re.escape(str(tool.get("function", tool).get("name"))) for tool in tools)
+    start = rf"(?:^|[\[>;]|\),)[ \t,]*+(?:{names})\(\s*+(?=\w+\s*=|\))"
+    is_mention = r"[^()\n]*+\) +\w"
+    found = re.findall(f"{start}(?!{is_mention})", content, re.MULTILINE) if tools else []
+    return [broken_call(_NOT_IN_FORMAT) for _ in found]
 
 
 def checked_call(name: Any, arguments: Any) -> ToolCall:
@@ -421,14 +434,15 @@ def llama3(text: str, tools: Tools) -> Parsed:
     calls: list[ToolCall] = []
     rest = text.strip().removeprefix("<|python_tag|>")
     if not _LLAMA_CALL_START.match(rest):
-        return text, []
+        is_tagged = "<|python_tag|>" in text
+        return text, [broken_call(_NOT_IN_FORMAT)] if is_tagged else stray_calls(text, tools)
     while _LLAMA_CALL_START.match(rest):
         call, rest = _read_json_call(rest)
         calls.append(call)
         if call.error:
             return "", calls
         rest = rest.lstrip("; \n")
-    return rest, calls
+    return rest, calls + stray_calls(rest, tools)
 
 
 def mistral(text: str, tools: Tools) -> Parsed:

@@ -1,26 +1,71 @@
 """Finished messages to the turns in which a model would have sampled them. This is what SFT trains on."""
 
+from functools import lru_cache
+
 from envs import Message
 from envs.base import image_sources
 from episode import Turn
 from verbatim.templates.message_forms import (
     PREFILL_KEY,
     as_text_message,
+    call_spelling,
     joined_to_prompt,
     pop_reasoning,
     prefill_text,
     without_prefill,
     written_text,
 )
-from verbatim.templates.probe_messages import USER, after, observation
+from verbatim.templates.probe_messages import CALL, SAY, THINK, TOOLS, USER, VALUE, after, observation
 from verbatim.templates.renderer import SENTINEL, Renderer
 from verbatim.templates.reply_parser import Tools, split_reasoning
+from verbatim.templates.round_trip import check_instructions
 from verbatim.templates.text_codec import encodable
 from verbatim.user_error import UserError
 
 
 def turns_at(template: Renderer, messages: list[Message], places: list[int], tools: Tools | None) -> list[Turn]:
     """A turn for the assistant's message at each of `places`, prompted as it would be in deployment."""
+    for place in places:
+        check_target_is_whole(template, as_text_message(messages[place]), tools)
+    return _turns_at(template, messages, places, tools)
+
+
+def check_target_is_whole(template: Renderer, message: Message, tools: Tools | None) -> None:
+    """Raise UserError if the template would leave a part of a message of this shape out of its target."""
+    reasoning, content = _reasoning_and_content(template, _with_reasoning_in_place(template, message))
+    call_count = min(len(message.get("tool_calls", ())), 2)
+    _check_shape(template, bool(reasoning), bool(content), call_count, bool(tools))
+
+
+@lru_cache(maxsize=64)
+def _check_shape(template: Renderer, reasons: bool, has_content: bool, call_count: int, has_tools: bool) -> None:
+    """The check itself, on a stand-in whose parts can be found again. Rows of one shape share it."""
+    message: Message = {"role": "assistant", "content": SAY if has_content else ""}
+    if reasons:
+        message["reasoning_content"] = THINK
+    if call_count:
+        message["tool_calls"] = [CALL] * call_count
+    (turn,) = _turns_at(template, [USER, message], [1], TOOLS if has_tools else None)
+    target = template.codec.decode(turn.sampled_ids)
+
+    is_lost = {
+        "reasoning": reasons and THINK not in target and not turns_thinking_off(template),
+        "content": has_content and SAY not in target,
+        "tool calls": target.count(VALUE) < call_count,
+    }
+    lost = " and ".join(part for part in is_lost if is_lost[part])
+    if lost:
+        way_out = "--tool-format plain or another --chat-template" if call_count else "another --chat-template"
+        raise UserError(
+            f"{template.name} ends a reply like this one without its {lost}, which would not be trained. "
+            f"Pass {way_out}."
+        )
+    spelling = call_spelling(template.probe, template.tool_format == "plain")
+    if call_count and has_tools and spelling:  # The template writes no calls, so their format is our guess.
+        check_instructions(template, spelling.write([CALL]), system=[], can_be_named=False)
+
+
+def _turns_at(template: Renderer, messages: list[Message], places: list[int], tools: Tools | None) -> list[Turn]:
     messages = [_with_reasoning_in_place(template, as_text_message(message)) for message in messages]
     turns = []
     for place in places:

@@ -1,0 +1,75 @@
+"""A call makes a round trip under a template, or the template is refused with a flag that settles it."""
+
+import pytest
+from family_templates import JSON, NAME, calls, family
+from templates_at_hand import ALL_NAMES, from_source, load
+from test_call_probe import OPENING, TOOLS, read
+
+from verbatim.user_error import UserError
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+OWN_CALLS = family(calls("", f"<do>{NAME} {JSON}</do>", "", ""))
+SHOWS_TOOLS = "{%- if tools %}"
+ASKS_FOR = "<|system|>Write <tool_call>EXAMPLE</tool_call> to call one of "
+TAGGED = "tool<arg_key>key</arg_key><arg_value>value</arg_value>"
+
+
+def asking_for(example, reply="{{ m.content }}"):
+    return family(reply).replace("<|system|>", ASKS_FOR.replace("EXAMPLE", example), 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALL_NAMES)
+def test_every_template_at_hand_makes_the_round_trip(name):
+    load(name).check_round_trip(OPENING, TOOLS)
+    load(name).check_round_trip([SYSTEM, *OPENING], TOOLS)
+
+
+def test_an_opening_may_have_images_examples_and_a_prefill():
+    picture = {"role": "user", "content": [{"type": "image", "image": "a.png"}, {"type": "text", "text": "And here?"}]}
+    opening = [*OPENING, {"role": "assistant", "content": "Wet."}, picture, {"role": "assistant", "content": "It is"}]
+    load("qwen3").check_round_trip(opening, TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("source", "problem", "tool_format"),
+    [
+        (
+            OWN_CALLS.replace("</do>", "{{ ' #' ~ c.id if m != messages[-1] }}</do>"),
+            "differs from a full render",
+            "plain",
+        ),
+        (OWN_CALLS.replace(SHOWS_TOOLS, "{%- if tools and messages[0].role == 'system' %}"), "only in some", "plain"),
+        (OWN_CALLS.replace(SHOWS_TOOLS, "{%- if tools and messages[0].role != 'system' %}"), "tools out", "plain"),
+        (OWN_CALLS.replace(SHOWS_TOOLS, "{%- if tools and messages[-1].role == 'user' %}"), "tools out", "plain"),
+        (asking_for(TAGGED), "asks for calls like", "glm"),
+        (asking_for("<function=f><parameter=k>v</parameter></function>"), "asks for calls like", "qwen3_coder"),
+        (asking_for("tool(key=value)"), "asks for calls like", "plain"),
+    ],
+    ids=["id in history", "with system", "without system", "after a user", "tags", "functions", "python"],
+)
+def test_a_template_that_makes_no_round_trip_names_a_format_that_does(source, problem, tool_format):
+    with pytest.raises(UserError, match=f"{problem}.*--tool-format {tool_format}"):
+        from_source(source).check_round_trip([SYSTEM, *OPENING], TOOLS)
+    from_source(source, tool_format=tool_format).check_round_trip([SYSTEM, *OPENING], TOOLS)
+
+
+def test_a_named_format_that_does_not_read_the_templates_calls_is_refused():
+    with pytest.raises(UserError, match="not read back as mistral"):
+        from_source(OWN_CALLS, tool_format="mistral").check_round_trip(OPENING, TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "errors"),
+    [
+        ("llama3_1", '<|python_tag|>weather.call(city="Oslo")', [True]),
+        ("llama3_1", '[weather(city="Oslo"), get_time()]', [True, True]),
+        ("llama3_1", '{"name": "get_time", "parameters": {}}; weather(city="Oslo")', [False, True]),
+        ("lfm2", '[weather(city="Oslo")]', [True]),
+        ("lfm2", "<|tool_call_start|>[weather(city=), get_time()]<|tool_call_end|>", [True, True]),
+        ("olmo3_instruct", '<function_calls>get_time()</function_calls>\nweather(city="Oslo")', [False, True]),
+        ("lfm2", 'I ran weather(city="Oslo").\nget_time() gave noon.', []),
+    ],
+)
+def test_a_python_style_call_comes_back_as_a_call_or_an_error(name, text, errors):
+    assert [bool(call.error) for call in read(load(name), text).tool_calls] == errors
