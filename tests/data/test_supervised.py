@@ -264,3 +264,11 @@ def test_a_prefill_of_white_space_or_of_reasoning_is_not_trained(prefill, rest, 
     _, message = template.parse(turn, prefill=prefill)
     row = json.loads(Episode(0, stop_reason="done", messages=[user("Q"), message], turns=[turn]).to_json())
     assert turns(row, template) == [(template.codec.decode(turn.prompt_ids), f"{rest}<|im_end|>")]
+
+
+def test_content_that_a_template_drops_beside_a_call_is_refused_with_a_way_out(turns):
+    row = {"tools": [STOCK], "messages": [user("Q"), assistant("Wait.", tool_calls=[{"function": {"name": "stock"}}])]}
+    with pytest.raises(UserError, match=r"without its content.*--tool-format plain"):
+        turns(row, shipped("llama3_1"))
+    ((_, target),) = turns(row, shipped("llama3_1", tool_format="plain"))
+    assert target.startswith('Wait.\n<tool_call>{"name": "stock"')

@@ -94,7 +94,6 @@ class DerivedParser:
     closing: _Joint
     read_arguments: _ReadArguments
     sign: re.Pattern[str]  # A part of the opening that no other reply has. It shows that a call was meant.
-    is_python: bool = False  # The arguments stand in parentheses.
 
     def __call__(self, text: str, tools: Tools) -> Parsed:
         if _GPT_OSS_HEADER.search(self.opening.sample):
@@ -112,9 +111,11 @@ class DerivedParser:
                 end = self._end_of_broken(text, sign.end())
             text = text[end:]
         content += text
-        if self.is_python:
-            calls += stray_calls(content, tools)
-        return content, calls
+        return content, calls + self._missed_calls(content, tools)
+
+    def _missed_calls(self, text: str, tools: Tools) -> list[ToolCall]:
+        """An error for each call in text that was not read. In most formats, no call lacks the sign."""
+        return []
 
     def _read_calls(self, text: str, opening: re.Match[str], tools: Tools, calls: list[ToolCall]) -> int:
         """Adds to `calls` those that follow an opening, and returns the place after them."""
@@ -128,8 +129,7 @@ class DerivedParser:
             except (ValueError, RecursionError) as error:
                 calls.append(broken_call(f"the tool call is cut short or malformed: {error}"))
                 end = self._end_of_broken(text, place)
-                if self.is_python:
-                    calls += stray_calls(text[place:end], tools)
+                calls += self._missed_calls(text[place:end], tools)
                 return end
             names += joint.names(match, NAME)
             if len(set(names)) == 1:
@@ -158,6 +158,13 @@ class DerivedParser:
         return len(text)
 
 
+class _PythonParser(DerivedParser):
+    """A parser of calls like name(key=value), which a model may also write with no markup around them."""
+
+    def _missed_calls(self, text: str, tools: Tools) -> list[ToolCall]:
+        return stray_calls(text, tools)
+
+
 def derive(write: Write, ordinary: str, is_parallel: bool) -> Iterator[DerivedParser]:
     """The parsers that fit a template's samples. `ordinary` is a render with replies that hold no call."""
     first = call(NAME, _ARGUMENTS)
@@ -175,10 +182,8 @@ def derive(write: Write, ordinary: str, is_parallel: bool) -> Iterator[DerivedPa
         parts = two.split(one[start:end])
         between = _Joint(parts[1]) if len(parts) == 3 else None
         if sign:
-            is_python = one[start:].lstrip().startswith("(")
-            yield DerivedParser(
-                _Joint(opening), between, _Joint(one[end:]), read_arguments, re.compile(sign), is_python
-            )
+            kind = _PythonParser if one[start:].lstrip().startswith("(") else DerivedParser
+            yield kind(_Joint(opening), between, _Joint(one[end:]), read_arguments, re.compile(sign))
 
 
 def _argument_readers(write: Write, sample: str) -> Iterator[_ReadArguments]:

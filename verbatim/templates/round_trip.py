@@ -46,6 +46,8 @@ def check_round_trip(template: Any, opening: list[Message], tools: Tools, retoke
         if json.dumps(read, sort_keys=True) != json.dumps([(name, arguments)], sort_keys=True):
             text = template.codec.decode(turn.sampled_ids)
             raise _refusal(template, f"its call {text[:200]!r} is not read back as {template.tool_format}")
+        if "tool_calls" in message:
+            message["content"] = ""  # diffusion_gemma puts a header before a later call, which is read as content.
 
         result = {"role": "tool", "name": name, "tool_call_id": reply.tool_calls[0].id, "content": f"{SEE}{number}"}
         answered = [*history, message, result]
