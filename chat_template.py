@@ -20,12 +20,12 @@ from episode import Turn
 from verbatim.model_files import end_token_ids, fetch, load_tokenizer, own_template, quiet_libraries
 from verbatim.run import shared_flags
 from verbatim.templates import probe_messages
+from verbatim.templates.call_check import check_round_trip
 from verbatim.templates.inspector import report
 from verbatim.templates.message_forms import PREFILL_KEY, as_text_message, prefill_text
 from verbatim.templates.probe_messages import ASSISTANT, THINK, USER, observation
 from verbatim.templates.renderer import Renderer, text_after_reply
 from verbatim.templates.reply_parser import Tools
-from verbatim.templates.round_trip import check_round_trip
 from verbatim.templates.served import served_template
 from verbatim.templates.targets import turns_at
 from verbatim.user_error import UserError, run_script

@@ -5,6 +5,7 @@ from functools import lru_cache
 from envs import Message
 from envs.base import image_sources
 from episode import Turn
+from verbatim.templates.call_check import check_instructions
 from verbatim.templates.message_forms import (
     PREFILL_KEY,
     as_text_message,
@@ -18,7 +19,6 @@ from verbatim.templates.message_forms import (
 from verbatim.templates.probe_messages import CALL, SAY, THINK, TOOLS, USER, VALUE, after, observation
 from verbatim.templates.renderer import SENTINEL, Renderer
 from verbatim.templates.reply_parser import Tools, split_reasoning
-from verbatim.templates.round_trip import check_instructions
 from verbatim.templates.text_codec import encodable
 from verbatim.user_error import UserError
 
