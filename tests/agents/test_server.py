@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -272,6 +273,117 @@ def test_an_agent_that_dies_of_a_limit_scores_0_and_does_not_fail(limit, reason)
     assert (episode.stop_reason, episode.reward, len(episode.turns), episode.usable) == (reason, 0, 3, True)
 
 
+def give_up():
+    raise RuntimeError("I give up.") from None
+
+
+def sleep_for_ever():
+    while True:
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("ending", "reward"),
+    [
+        (give_up, 0),
+        (partial(sys.exit, 3), 0),
+        (lambda: None, 0),
+        (lambda: {"a": "b"}, 0),
+        (sleep_for_ever, 0),
+        (lambda: 2, 2),
+    ],
+)
+@pytest.mark.parametrize(
+    ("limit", "reason"), [({"max_turns": 1}, "max_turns"), ({"max_context_tokens": 64}, "context")]
+)
+def test_an_agent_that_a_limit_has_stopped_has_run_out_however_it_ends(ending, reward, limit, reason):
+    def agent(client):
+        chat(client)
+        with suppress(openai.BadRequestError):
+            chat(client, "long " * 99)
+        return ending()
+
+    episode = run(agent, env_timeout=2 if ending is sleep_for_ever else 60, **limit)
+    assert (episode.stop_reason, episode.reward, len(episode.turns), episode.usable) == (reason, reward, 1, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (dict(text="long " * 99), "context"),
+        (dict(extra_body={"chat_template_kwargs": {"tokenize": True}}), "timeout"),
+        (dict(extra_headers={"Idempotency-Key": "same"}), "timeout"),
+    ],
+)
+def test_an_agent_that_retries_for_ever_is_ended(options, reason):
+    def retry(client):
+        with suppress(openai.AuthenticationError):  # The episode is over.
+            while True:
+                with suppress(openai.BadRequestError):
+                    chat(client, **options)
+
+    def agent(client):
+        chat(client)
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(retry, [client] * 8))
+
+    assert run(agent, may_fail=True, env_timeout=2, max_context_tokens=64).stop_reason == reason
+
+
+def test_a_calls_template_variables_apply_to_it_alone_over_those_of_the_flag():
+    template = ChatTemplate(make_tokenizer(), "qwen3_with_thinking", kwargs={"enable_thinking": False})
+
+    def agent(client):
+        for variables in ({"enable_thinking": True}, {"other": 1}, None):
+            chat(client, extra_body={"chat_template_kwargs": variables})
+        return 1
+
+    episode = run(agent, Answering(template=template))
+    endings = [template.codec.decode(turn.prompt_ids).rpartition("assistant\n")[2] for turn in episode.turns]
+    assert endings == ["", "<think>\n\n</think>\n\n", "<think>\n\n</think>\n\n"]
+    assert episode.metrics["endpoint_ignored_settings"] == 0
+
+
+def test_a_response_repeats_its_requests_settings():
+    settings = dict(instructions="Be brief.", tools=[{"type": "function", **STOCK}], tool_choice="none")
+    settings |= dict(max_output_tokens=9, metadata={"run": "a"}, parallel_tool_calls=False)
+
+    def agent(client):
+        return settings.items() <= client.responses.create(model="any", input="Hi", **settings).to_dict().items()
+
+    assert run(agent).reward == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "items"),
+    [
+        ("x" * 99, [("message", "incomplete")]),
+        ("<think>\n" + "x" * 99, [("reasoning", "incomplete")]),
+        ("<think>\nx\n</think>\n\n" + "x" * 99, [("reasoning", "completed"), ("message", "incomplete")]),
+    ],
+    ids=["text", "reasoning", "both"],
+)
+def test_the_item_in_which_a_response_is_cut_is_incomplete(text, items):
+    def agent(client):
+        response = client.responses.create(model="any", input="Hi", max_output_tokens=30)
+        assert [(item.type, item.status) for item in response.output] == items
+        return response.status == "incomplete"
+
+    assert run(agent, Answering(lambda prompt: text)).reward == 1
+
+
+def test_a_refusal_in_the_history_is_the_assistants_text():
+    as_part = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
+    as_field = {"role": "assistant", "content": None, "refusal": "No."}
+
+    def agent(client):
+        client.responses.create(model="any", input=[user("Hi"), as_part, user("Do.")])
+        return all([chat(client, messages=[user("Hi"), reply, user("Do.")]) for reply in (as_part, as_field)])
+
+    expected = rendered([user("Hi"), {"role": "assistant", "content": "No."}, user("Do.")])
+    assert [turn.prompt_ids for turn in run(agent).turns] == [expected] * 3
+
+
 def test_an_agent_that_starts_too_many_calls_at_once_keeps_those_within_the_limit():
     class FansOut(AgentEnv):
         async def run(self, task, endpoint):
@@ -333,6 +445,9 @@ def test_only_a_live_episodes_key_is_taken_and_it_reaches_no_record():
         (dict(n=1000), 400),
         (dict(max_tokens=0), 400),
         (dict(stop=[7]), 400),
+        (dict(extra_body={"chat_template_kwargs": "on"}), 400),
+        (dict(extra_body={"chat_template_kwargs": {"max_length": 3}}), 400),
+        (dict(extra_body={"chat_template_kwargs": {"messages": []}}), 400),
         (dict(text="x" * 2**24), 413),
     ],
     ids=lambda value: str(value)[:30],

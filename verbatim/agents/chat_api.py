@@ -36,7 +36,8 @@ _IGNORED_SETTINGS: dict[str, tuple[Any, ...]] = {
     "parallel_tool_calls": (True,),
     "reasoning_effort": (),
     "reasoning": ({},),
-    "chat_template_kwargs": ({},),
+    "top_logprobs": (0,),
+    "truncation": ("disabled",),
     "continue_final_message": (False,),
 }
 
@@ -68,6 +69,7 @@ class ModelCall:
     # These two come before `messages`. Only the Responses API has them.
     instructions: list[Message] = field(default_factory=list)
     previous_answer: str | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -118,6 +120,14 @@ def read_stop(body: dict[str, Any]) -> list[str]:
     return [one for one in stop if one]
 
 
+def read_template_kwargs(body: dict[str, Any]) -> dict[str, Any]:
+    """The call's variables for the chat template. As on a vLLM server, one that is null or "auto" is not given."""
+    variables = body.get("chat_template_kwargs")
+    if not isinstance(variables, dict | None):
+        raise Refusal("chat_template_kwargs must be an object.", param="chat_template_kwargs")
+    return {name: value for name, value in (variables or {}).items() if value not in (None, "auto")}
+
+
 def read_objects(body: dict[str, Any], name: str) -> list[dict[str, Any]]:
     items = body.get(name) or []
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
@@ -141,7 +151,7 @@ def check_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def read_message(given: Message, param: str) -> Message:
     """A message in the form in which replies are recorded, so that one which comes back unchanged is equal."""
     try:
-        message = as_text_message({"content": None, **given})
+        message = as_text_message(_with_refusal_as_text(given))
         if not all(isinstance(source, str) and source.startswith("data:") for source in image_sources([message])):
             raise UserError("an image must be a data URL. No file is read, and no other URL is fetched.")
     except (UserError, TypeError) as error:
@@ -151,6 +161,23 @@ def read_message(given: Message, param: str) -> Message:
     if reasoning:
         message["reasoning_content"] = reasoning
     return {key: value for key, value in message.items() if value or key == "content"}
+
+
+def _with_refusal_as_text(given: Message) -> Message:
+    """A refusal is something that the assistant has said. It comes as a part of the content, or in its place."""
+    message = dict(given)
+    refusal = message.pop("refusal", None)
+    content = message.get("content")
+    if refusal and not content:
+        content = refusal
+    if isinstance(content, list):
+        content = [_refusal_as_text(part) for part in content]
+    return {**message, "content": content}
+
+
+def _refusal_as_text(part: Any) -> Any:
+    is_refusal = isinstance(part, dict) and part.get("type") == "refusal"
+    return {"type": "text", "text": part.get("refusal")} if is_refusal else part
 
 
 # ---- Chat Completions: from a request to a `ModelCall`, and from an `Answer` to the response ----
@@ -172,13 +199,15 @@ def read_call(body: dict[str, Any]) -> ModelCall:
         max_tokens=read_count(body, "max_completion_tokens") or read_count(body, "max_tokens"),
         stop=read_stop(body),
         samples=read_count(body, "n", _MAX_SAMPLES) or 1,
+        template_kwargs=read_template_kwargs(body),
     )
 
 
 def response(answer: Answer, body: dict[str, Any]) -> dict[str, Any]:
     choices = []
     for index, choice in enumerate(answer.choices):
-        choices.append({"index": index, "message": _message(choice), "finish_reason": _finish_reason(choice)})
+        message = {**_message(choice), "refusal": None}
+        choices.append({"index": index, "message": message, "logprobs": None, "finish_reason": _finish_reason(choice)})
     whole = {**_heading(answer, "chat.completion"), "choices": choices, "usage": _usage(answer)}
     return ChatCompletion.model_validate(whole).to_dict()
 

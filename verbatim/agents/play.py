@@ -1,6 +1,7 @@
 """Playing an episode whose env is an agent, on the same scheduler as any other. Start at `play_agent`."""
 
 import copy
+import inspect
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ from verbatim.data.tasks import content_hash
 from verbatim.sampling.conversation import RolloutConfig
 from verbatim.sampling.scheduler import AnyOf, Job, Play
 from verbatim.user_error import UserError
-from verbatim.workers.results import add_late_reward, describe_failure
+from verbatim.workers.results import EnvTimeout, checked_step, describe_failure
 from verbatim.workers.threads import EnvWorker, current_call
 
 # ---- The agent's calls as an episode. A call that extends an earlier one joins its conversation ----
@@ -146,6 +147,7 @@ class AgentSession:
         """The requests for the calls that have arrived. A call that cannot be sampled is refused here."""
         requests: dict[int, Request] = {}
         max_turns = self._settings.max_turns
+        full_before = len(self.full_contexts)
         for call, pending in self._queue.take():
             if self._calls >= max_turns:
                 self.limit = Refusal(f"the episode has made all {max_turns} calls of --max-turns.", "max_turns")
@@ -155,6 +157,8 @@ class AgentSession:
                 requests |= self._start(call, pending)
             except Refusal as refusal:
                 self._queue.answer(pending, refusal)
+        if len(self.full_contexts) > full_before:
+            self.limit = self.limit or self.full_contexts[-1]  # A call that came with that one is no answer to it.
         # That refusal may end the agent. It waits for the calls within the limit, which would otherwise be lost.
         while self._surplus and not self._sampling:
             self._queue.answer(*self._surplus.pop())
@@ -226,10 +230,11 @@ class AgentSession:
 
     def _prompt(self, call: ModelCall, messages: list[Message]) -> list[int]:
         """The ids of a call's prompt. A last message of the assistant's is a finished one here, as it is for OpenAI."""
+        template = _with_variables(self._template, call.template_kwargs)
         try:
             if call.tools:
-                self._template.checked_tool_format()
-            return self._template.encode(self._template.render(messages, call.tools), messages)
+                template.checked_tool_format()
+            return self._template.encode(template.render(messages, call.tools), messages)
         except UserError as error:
             raise Refusal(str(error), param="messages") from None
         except (RecursionError, TypeError) as error:
@@ -272,6 +277,22 @@ class AgentSession:
         message = _as_message(reply, call.stop, seed)
         count = turn.sampled_count
         return Choice(message, turn.finish_reason == "length", count, min(reasoning_tokens, count))
+
+
+def _with_variables(template: Any, variables: dict[str, Any]) -> Any:
+    """The template with a call's `chat_template_kwargs` over its own. Like messages, they forge no control token."""
+    if not variables:
+        return template
+    for name in inspect.signature(template.tokenizer.apply_chat_template).parameters:
+        if name in variables:
+            message = f"chat_template_kwargs cannot set {name}, which is an argument of apply_chat_template itself."
+            raise Refusal(message, param="chat_template_kwargs")
+    changed = copy.copy(template)
+    try:
+        changed.kwargs = template.kwargs | template.guard(variables)
+    except RecursionError:
+        raise Refusal("chat_template_kwargs is nested too deeply.", param="chat_template_kwargs") from None
+    return changed
 
 
 def _as_message(reply: Reply, stop_strings: list[str], seed: int) -> Message:
@@ -334,28 +355,46 @@ def play_agent(job: Job, episode: Episode, worker: EnvWorker, template: Any, set
             while not running.done():
                 turns = yield AnyOf(session.start_calls(), queue.wakeup())
                 session.finish_calls(turns)
+    except EnvTimeout as timeout:
+        _conclude(episode, session, timeout, has_returned=False)
+    else:
+        _conclude(episode, session, _outcome(running), has_returned=running.exception() is None)
     finally:
         history.finish()
         episode.metrics |= session.metrics()
-    _conclude(episode, session, running)
 
 
-def _conclude(episode: Episode, session: AgentSession, running: Future[Any]) -> None:
-    error = running.exception()
+def _conclude(episode: Episode, session: AgentSession, outcome: Step | BaseException, has_returned: bool) -> None:
+    """End the episode. An agent that a limit has stopped has run out, as any episode may, however it then ends.
+
+    If that were a failure, running out would never be penalised.
+    """
     limit = session.limit
-    if error:
-        # An agent that lets the error of a limit end it has run out, as any episode may. If that were a failure,
-        # running out would never be penalised.
-        limit = _limit_behind(error, session)
+    if not limit and has_returned and not episode.turns:
+        raise UserError("the agent made no call to the model. Give its client the endpoint's URL and key.")
+    if not limit and isinstance(outcome, BaseException):
+        limit = _earlier_refusal(outcome, session)
         if not limit:
-            raise error
+            raise outcome
     episode.stop_reason = _STOP_REASONS[str(limit.code)] if limit else "done"
-    if not episode.turns:
-        if not limit:
-            raise UserError("the agent made no call to the model. Give its client the endpoint's URL and key.")
+    if limit and not episode.turns:
         say_once("skipped", f"note: an agent's first call was refused, so its episode is skipped. {limit.message}")
-    elif not error:
-        add_late_reward(episode, _as_step(running.result()), "run")
+    elif isinstance(outcome, Step):
+        episode.add_step(outcome)
+    else:
+        last_line = describe_failure(outcome).rpartition("\n")[2]
+        say_once("ran out", f"note: an agent that runs out of turns or context with no reward scores 0: {last_line}")
+
+
+def _outcome(running: Future[Any]) -> Step | BaseException:
+    """The agent's reward, or the reason why it gave none."""
+    error = running.exception()
+    if error is not None:
+        return error
+    try:
+        return checked_step(_as_step(running.result()), "run")
+    except UserError as invalid:
+        return invalid
 
 
 def _as_step(returned: Any) -> Step:
@@ -365,20 +404,14 @@ def _as_step(returned: Any) -> Step:
     return Step(_total(returned, "run"), metrics=metrics)
 
 
-def _limit_behind(error: BaseException, session: AgentSession) -> Refusal | None:
-    """The refusal that the error came of. Libraries wrap it in their own, and a program only prints it."""
-    text = describe_failure(error)
-    if session.limit and _quotes(text, session.limit):
-        return session.limit
-    # Calls in parallel may have followed the one that was too long. But the agent may also have compacted, and
-    # then met another error while it was handling that one. So only the last error that is shown counts here.
-    last_error = text.rpartition("Traceback (most recent call last):")[2]
+def _earlier_refusal(error: BaseException, session: AgentSession) -> Refusal | None:
+    """The refusal of a full context that the error came of, though a later call was accepted.
+
+    The endpoint cannot tell whether that call ran in parallel or the agent had compacted. Only the last error can.
+    """
+    last_error = describe_failure(error).rpartition("Traceback (most recent call last):")[2]
     for refusal in session.full_contexts:
-        if _quotes(last_error, refusal):
+        last_words = refusal.message[-20:]  # They have no quote that a repr would escape.
+        if last_words in last_error or str(refusal.code) in last_error:
             return refusal
     return None
-
-
-def _quotes(text: str, refusal: Refusal) -> bool:
-    last_words = refusal.message[-20:]  # They have no quote that a repr would escape.
-    return last_words in text or (refusal.code == "context_length_exceeded" and refusal.code in text)

@@ -18,6 +18,7 @@ from verbatim.agents.chat_api import (
     read_message,
     read_objects,
     read_stop,
+    read_template_kwargs,
     written_arguments,
 )
 from verbatim.templates.text_codec import encodable
@@ -25,6 +26,12 @@ from verbatim.templates.text_codec import encodable
 Item = dict[str, Any]
 
 _ID_PREFIX = "resp_"
+
+# A response repeats these from its request. Temperature and top-p are left out, since the run's own are used.
+_ECHOED = (
+    *("instructions", "tools", "tool_choice", "parallel_tool_calls", "previous_response_id", "max_output_tokens"),
+    *("metadata", "reasoning", "text", "truncation", "user", "safety_identifier", "prompt_cache_key"),
+)
 
 
 def read_call(body: dict[str, Any]) -> ModelCall:
@@ -47,6 +54,7 @@ def read_call(body: dict[str, Any]) -> ModelCall:
         ignored=ignored,
         max_tokens=read_count(body, "max_output_tokens"),
         stop=read_stop(body),
+        template_kwargs=read_template_kwargs(body),
     )
     if body.get("instructions"):
         call.instructions = [read_message({"role": "system", "content": body["instructions"]}, "instructions")]
@@ -122,12 +130,12 @@ def _as_chat_content(content: Any) -> Any:
 
 
 def response(answer: Answer, body: dict[str, Any]) -> dict[str, Any]:
-    (choice,) = answer.choices
-    is_cut = choice.was_cut and "tool_calls" not in choice.message
+    is_cut = _is_cut(answer)
     whole = {
         "id": _ID_PREFIX + answer.id,
         "object": "response",
         "created_at": answer.created,
+        "completed_at": None if is_cut else answer.created,
         "model": MODEL_NAME,
         "status": "incomplete" if is_cut else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
@@ -144,7 +152,13 @@ def response(answer: Answer, body: dict[str, Any]) -> dict[str, Any]:
             "total_tokens": answer.prompt_tokens + answer.sampled_tokens,
         },
     }
-    return Response.model_validate(whole).to_dict()
+    echoed = {name: body[name] for name in _ECHOED if body.get(name) is not None}
+    return Response.model_validate(whole).to_dict() | echoed
+
+
+def _is_cut(answer: Answer) -> bool:
+    (choice,) = answer.choices
+    return choice.was_cut and "tool_calls" not in choice.message
 
 
 def _output(answer: Answer) -> list[Item]:
@@ -153,13 +167,17 @@ def _output(answer: Answer) -> list[Item]:
     if "reasoning_content" in message:
         part = {"type": "reasoning_text", "text": message["reasoning_content"]}
         items.append({"type": "reasoning", "id": f"rs_{answer.id}", "summary": [], "content": [part]})
-    if message["content"] or "tool_calls" not in message:
+    is_cut_in_reasoning = _is_cut(answer) and "reasoning_content" in message
+    if message["content"] or not ("tool_calls" in message or is_cut_in_reasoning):
         part = {"type": "output_text", "text": message["content"], "annotations": []}
         items.append({"type": "message", "id": f"msg_{answer.id}", "role": "assistant", "content": [part]})
     for call in message.get("tool_calls", []):
         function = {"name": encodable(call["function"]["name"]), "arguments": written_arguments(call)}
         items.append({"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], **function})
-    return [{**item, "status": "completed"} for item in items]
+    items = [{**item, "status": "completed"} for item in items]
+    if _is_cut(answer):
+        items[-1]["status"] = "incomplete"
+    return items
 
 
 def events(answer: Answer, body: dict[str, Any]) -> Iterator[str]:
@@ -168,6 +186,7 @@ def events(answer: Answer, body: dict[str, Any]) -> Iterator[str]:
     started: dict[str, Any] = {
         **whole,
         "status": "in_progress",
+        "completed_at": None,
         "incomplete_details": None,
         "output": [],
         "usage": None,

@@ -6,6 +6,7 @@ import json
 import logging
 import socket
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ from verbatim.workers.threads import EnvCall, loop_on_thread
 
 MAX_REQUEST_BYTES = 16 * 2**20
 _BACKLOG = 4096  # All of a step's agents connect at once.
+_MAX_CHARGE_SECONDS = 0.25  # A longer wait for a refusal was one for the trainer, such as for an update.
 
 
 def episode_over() -> Refusal:
@@ -206,12 +208,17 @@ async def _answer(api: ModuleType, request: web.Request) -> web.Response:
     is_retry = bool(request_name) or request.headers.get("x-stainless-retry-count", "0") != "0"
     digest = hashlib.sha256(f"{request.path} {request_name!r} ".encode() + data).digest()
     pending = queue.ask(api.read_call(body), digest, is_retry)
+    was_answered = pending.outcome.done()
+    start = time.monotonic()
     try:
         with queue.clock.paused():
             outcome = await asyncio.shield(asyncio.wrap_future(pending.outcome))
     except asyncio.CancelledError:
         pending.was_abandoned = True
         raise
+    if was_answered or isinstance(outcome, Refusal):
+        # Nothing was sampled for this call. If its wait were free, an agent could retry for ever.
+        queue.clock.charge(min(time.monotonic() - start, _MAX_CHARGE_SECONDS))
     if isinstance(outcome, Refusal):
         raise outcome
     if body.get("stream"):

@@ -52,6 +52,11 @@ class EnvCall:
             self._counted = 0.0
             self._since = time.monotonic()
 
+    def charge(self, seconds: float) -> None:
+        """Count time for which the clock was paused."""
+        with self.lock:
+            self._counted += seconds
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         self._change_pauses(1)
