@@ -101,6 +101,43 @@ class LikesEs(Noise):
         return Step(float("e" in reply.text), observation="Again.")
 
 
+class FailsAtOnce(Uneven):
+    """For the tasks whose numbers are in `on`."""
+
+    def __init__(self, on):
+        super().__init__()
+        self.on = on
+
+    def reset(self, task):
+        if task["number"] in self.on:
+            raise ConnectionError("no sandbox")
+        return super().reset(task)
+
+
+class LogsLife(Uneven):
+    """The file `alive` gets a line with the split when an episode opens, and another when it closes."""
+
+    def __init__(self, alive):
+        super().__init__()
+        self.alive = alive
+
+    @classmethod
+    def tasks(cls, split):
+        return [{**task, "split": split} for task in super().tasks(split)]
+
+    def reset(self, task):
+        self.split = task["split"]
+        self.write(1)
+        return super().reset(task)
+
+    def close(self):
+        self.write(-1)
+
+    def write(self, change):
+        with open(self.alive, "a") as file:
+            file.write(f"{self.split} {change}\n")
+
+
 class Walks(Noise):
     """Its notes name the state in which each reply was given."""
 

@@ -15,12 +15,13 @@ from transformers import AutoModelForCausalLM
 
 import train_grpo
 from envs import Step
-from episode import Request, Turn
+from episode import Episode, Request, Turn
 from update import Objective, Optimizer, update_policy
 from verbatim.check import Stamp
 from verbatim.data.tasks import batch_positions
 from verbatim.sampling.engine import Engine, EngineConfig
 from verbatim.sampling.partial_rollouts import PausingEngine
+from verbatim.sampling.sampler import RankEpisodes, Sampler
 from verbatim.sampling.transformers_engine import TransformersEngine
 from verbatim.training.policy import Policy
 from verbatim.training.sharding import ModelConfig
@@ -143,6 +144,38 @@ def test_groups_in_flight_are_played_after_a_resume(stop, tiny_model, tmp_path, 
     assert len(manifest["partial_rollouts"]["in_flight"]) == (2 if stop == "signal" else 0)
     train(tiny_model(), tmp_path, *options)
     assert_every_drawn_task_is_trained_once(tmp_path, 5)
+
+
+def test_quick_failures_of_a_few_tasks_do_not_stop_the_run(tiny_model, tmp_path):
+    failing = json.dumps({"on": list(batch_positions(12, 0, 1, 2))})
+    options = ["--steps", 3, "--max-staleness", 1, "--max-step-attempts", 1, "--env-kwargs", failing]
+    rows = train(tiny_model(), tmp_path, *options, env="FailsAtOnce")
+    assert sum(row["episode/failed"] for row in rows) == 4
+    assert_every_drawn_task_is_trained_once(tmp_path, 3)
+
+
+def test_a_broken_env_stops_the_run_at_its_first_step(tiny_model, tmp_path):
+    with pytest.raises(UserError, match="4 of 4 episodes failed"):
+        train(tiny_model(), tmp_path, "--max-staleness", 2, env="Raises")
+    assert not list(tmp_path.glob("checkpoints/step-*"))
+
+
+def test_skipped_episodes_count_among_those_that_have_not_failed(ranks):
+    played = [Episode(0, stop_reason=reason) for reason in ["error"] * 2 + ["context"] * 3]
+    assert len(Sampler(ranks, Engine(ranks), None, 1.0, False, 1).gathered(RankEpisodes(played))) == 5
+
+
+def test_no_episode_of_training_is_alive_during_an_evaluation(tiny_model, tmp_path):
+    log = tmp_path / "alive"
+    options = ["--steps", 3, "--max-staleness", 2, "--max-running-episodes", 3, "--eval-every", 1, "--eval-tasks", 4]
+    train(tiny_model(), tmp_path / "run", *options, "--env-kwargs", json.dumps({"alive": str(log)}), env="LogsLife")
+    alive = Counter()
+    for line in log.read_text().splitlines():
+        split, change = line.split()
+        alive[split] += int(change)
+        assert alive.total() <= 3 and not (alive["train"] and alive["eval"])
+    assert set(alive) == {"train", "eval"}
+    assert_every_drawn_task_is_trained_once(tmp_path / "run", 3)
 
 
 def test_refills_replace_tied_groups_among_partial_rollouts(tiny_model, tmp_path):

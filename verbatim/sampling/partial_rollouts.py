@@ -33,6 +33,10 @@ class Draw(NamedTuple):
     refill: int
     place: int
 
+    @property
+    def batch(self) -> tuple[int, int]:
+        return self.step, self.refill
+
 
 @dataclass
 class _Flight:
@@ -43,6 +47,10 @@ class _Flight:
     engine_index: int
     episodes: list[Episode] | None = None  # These two are known only where it is played.
     finish_time: float | None = None
+
+    @property
+    def failures(self) -> list[bool]:
+        return [episode.failed for episode in self.episodes or ()]
 
 
 class PartialRollouts:
@@ -66,6 +74,8 @@ class PartialRollouts:
         self._flights: dict[Draw, _Flight] = {}  # The oldest comes first.
         self._to_restart: list[Draw] = []
         self._drawn_until = 0  # The last step whose own tasks have started.
+        self._failures: dict[Draw, list[bool]] = {}  # Which episodes have failed, in batches with a group in flight.
+        sampler.make_room = self._finish_running
         self._leaders = None
         if self._ranks.engine_count > 1:
             leaders = list(range(0, self._ranks.count, self._ranks.tensor_parallel))
@@ -100,14 +110,27 @@ class PartialRollouts:
         if ranks.agreed_signal():
             raise Interrupted
 
+        finish_times = self._gather_outcomes()
         own = []
-        for number, flight in enumerate(self._take_first(count), refill * count):
+        for number, flight in enumerate(self._take_first(count, finish_times), refill * count):
             for episode in flight.episodes or ():
                 episode.group = number
                 own.append(episode)
         with failing_together(ranks):
             rank_episodes = self._score(own)
-        return self._sampler.gathered(rank_episodes)
+        return self._sampler.gathered_part(rank_episodes, self._most_fail({draw.batch for draw in finish_times}))
+
+    def _finish_running(self) -> None:
+        """Before an evaluation, let the episodes under way end, so that none holds a place or waits for a reply."""
+        with failing_together(self._ranks):
+            if not self._ranks.is_leader:
+                self._engine.follow()
+                return
+            try:
+                for finished in self._scheduler.play_running(lambda: self._ranks.signal):
+                    self._flight_of(finished).finish_time = time.time()
+            finally:
+                self._pausing.pause()
 
     def _new_draws(self, step: int, refill: int, count: int) -> list[Draw]:
         draws = self._to_restart
@@ -173,17 +196,36 @@ class PartialRollouts:
         flights = self._own_flights()
         unfinished = [flight for flight in flights if flight.finish_time is None]
         overdue = [flight for flight in unfinished if self._is_due(flight)]
-        return _Progress(len(flights) - len(unfinished), len(overdue), stops=self._ranks.signal)
+        sound = [flight for flight in flights if flight.finish_time and not all(flight.failures)]
+        finished_count = len(flights) - len(unfinished)
+        return _Progress(finished_count, len(overdue), self._ranks.signal, len(sound), len(unfinished))
 
-    def _take_first(self, count: int) -> list[_Flight]:
-        """Take the flights that are due, and then those that finished first. Returns them in their starting order."""
-        own_times = {flight.draw: flight.finish_time for flight in self._own_flights() if flight.finish_time}
+    def _gather_outcomes(self) -> dict[Draw, float]:
+        """Learn from all ranks which episodes have failed. Returns the time at which each finished flight did."""
+        batches = {draw.batch for draw in self._flights}
+        self._failures = {draw: failures for draw, failures in self._failures.items() if draw.batch in batches}
+        flights = [flight for flight in self._own_flights() if flight.episodes]
+        own_times = {flight.draw: flight.finish_time for flight in flights if flight.finish_time}
+        own_failures = {flight.draw: flight.failures for flight in flights}
         finish_times: dict[Draw, float] = {}
-        for times in self._ranks.gather(own_times):
+        for times, failures in self._ranks.gather((own_times, own_failures)):
             finish_times |= times
+            self._failures |= failures
+        return finish_times
 
-        def urgency(draw: Draw) -> tuple[bool, float]:
-            return not self._is_due(self._flights[draw]), finish_times[draw]
+    def _most_fail(self, batches: set[tuple[int, int]]) -> bool:
+        """Whether over half of these whole batches has failed. Failures are often quicker or slower than the rest."""
+        groups = [failures for draw, failures in self._failures.items() if draw.batch in batches]
+        return sum(group.count(True) for group in groups) > sum(map(len, groups)) / 2
+
+    def _take_first(self, count: int, finish_times: dict[Draw, float]) -> list[_Flight]:
+        """Take the flights that are due, and then those that finished first. Returns them in their starting order.
+
+        A group that has wholly failed comes after the others, so that quick failures leave no step empty.
+        """
+
+        def urgency(draw: Draw) -> tuple[bool, bool, float]:
+            return not self._is_due(self._flights[draw]), all(self._failures[draw]), finish_times[draw]
 
         chosen = set(sorted(finish_times, key=urgency)[:count])
         return [self._flights.pop(draw) for draw in list(self._flights) if draw in chosen]
@@ -200,9 +242,12 @@ class _Progress(NamedTuple):
     finished: int  # Groups that are ready to be trained.
     overdue: int  # Groups that must be waited for.
     stops: int  # Above 0 after a signal or an error.
+    sound: int = 0  # Finished groups with an episode that has not failed.
+    unfinished: int = 0
 
     def is_enough(self, count: int) -> bool:
-        return self.stops > 0 or (self.finished >= count and self.overdue == 0)
+        can_be_judged = self.sound > 0 or self.unfinished == 0  # Only the rest can tell quick failures from an outage.
+        return self.stops > 0 or (self.finished >= count and self.overdue == 0 and can_be_judged)
 
 
 class _Tally:

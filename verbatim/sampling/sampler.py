@@ -1,5 +1,6 @@
 """A rollout on all ranks: each engine plays its share of the groups, and every rank gets all the episodes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -40,10 +41,12 @@ class Sampler:
         self.reward_model = reward_model
         self.scheduler = Scheduler(engine, env_timeout, batched, self._submit_for_scoring, max_running)
         self.shown_errors: set[str] = set()
+        self.make_room: Callable[[], None] = lambda: None  # It ends any other episodes that are under way.
 
     def play(self, groups: list[list[Job]], start_play: StartPlay, finish_group: FinishGroup) -> list[Episode]:
         """Every rank calls this with the same groups. A group stays whole, so its prompt is in one prefix cache."""
         ranks = self.ranks
+        self.make_room()
         with failing_together(ranks):
             if ranks.is_leader:
                 share = self._lead(groups[ranks.engine_index :: ranks.engine_count], start_play, finish_group)
@@ -54,6 +57,10 @@ class Sampler:
 
     def gathered(self, share: RankEpisodes) -> list[Episode]:
         """The episodes of all ranks, by group. If they are no good, or a signal has come, it raises on all ranks."""
+        return self.gathered_part(share, whole_mostly_fails=True)
+
+    def gathered_part(self, share: RankEpisodes, whole_mostly_fails: bool) -> list[Episode]:
+        """Like `gathered`, for a part of what was started. Its failures raise only if the whole mostly fails too."""
         if self.ranks.agreed_signal():
             raise Interrupted
         with without_garbage_collection():
@@ -64,7 +71,8 @@ class Sampler:
             if gathered.failure:
                 _mark_unscored(episodes, gathered.failure)
                 raise _failure(gathered.failure, episodes)
-        _refuse_if_most_failed(episodes)
+        if whole_mostly_fails:
+            _refuse_if_most_failed(episodes)
         self._show_new_errors(episodes)
         return episodes
 
@@ -104,8 +112,7 @@ class Sampler:
 
 def _refuse_if_most_failed(episodes: list[Episode]) -> None:
     failed = [episode for episode in episodes if episode.failed]
-    usable = [episode for episode in episodes if episode.usable]
-    if len(failed) > len(usable):
+    if len(failed) > len(episodes) / 2:
         first = failed[0]
         count = f"{len(failed)} of {len(episodes)}"
         raise _failure(f"{count} episodes failed. The first, in {first.env}:\n{first.error}", episodes)

@@ -182,6 +182,20 @@ class Scheduler:
             if progress:
                 progress.update()
 
+    def play_running(self, interrupted: Callable[[], object]) -> Iterator[list[Episode]]:
+        """Play the episodes that are under way to their end, and start none that is queued. Yields finished groups."""
+
+        def is_over() -> object:
+            has_running = len(self._players) > len(self._queued)
+            return interrupted() or not (has_running or self._finished)
+
+        max_running = self._max_running
+        self._max_running = 0
+        try:
+            yield from self.play_until(is_over)
+        finally:
+            self._max_running = max_running
+
     def poll(self) -> list[list[Episode]]:
         """Do what can be done now, or wait a moment if that is nothing. Returns the groups that have finished."""
         self._take_env_answers()
@@ -245,7 +259,9 @@ class Scheduler:
             time.sleep(POLL_SECONDS)
             return
         for future, player in list(self._calls.items()):
-            if future.done() or now < player.deadline:
+            # The future of an `AnyOf` is done at each call that an agent makes, though the env's own call goes on.
+            env_call = player.worker.latest if isinstance(player.awaited, AnyOf) else future
+            if (env_call and env_call.done()) or now < player.deadline:
                 continue
             seconds_left = player.worker.seconds_left(self._env_timeout)
             if seconds_left > 0:  # It has spent time waiting, which does not count.
