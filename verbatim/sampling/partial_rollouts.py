@@ -118,7 +118,7 @@ class PartialRollouts:
                 own.append(episode)
         with failing_together(ranks):
             rank_episodes = self._score(own)
-        return self._sampler.gathered_part(rank_episodes, self._most_fail({draw.batch for draw in finish_times}))
+        return self._sampler.gathered_part(rank_episodes, self._most_fail())
 
     def _finish_running(self) -> None:
         """Before an evaluation, let the episodes under way end, so that none holds a place or waits for a reply."""
@@ -196,9 +196,14 @@ class PartialRollouts:
         flights = self._own_flights()
         unfinished = [flight for flight in flights if flight.finish_time is None]
         overdue = [flight for flight in unfinished if self._is_due(flight)]
-        sound = [flight for flight in flights if flight.finish_time and not all(flight.failures)]
-        finished_count = len(flights) - len(unfinished)
-        return _Progress(finished_count, len(overdue), self._ranks.signal, len(sound), len(unfinished))
+        failures = [failed for flight in flights if flight.finish_time for failed in flight.failures]
+        return _Progress(
+            finished=len(flights) - len(unfinished),
+            overdue=len(overdue),
+            stops=self._ranks.signal,
+            unfinished=len(unfinished),
+            excess_failures=failures.count(True) - failures.count(False),
+        )
 
     def _gather_outcomes(self) -> dict[Draw, float]:
         """Learn from all ranks which episodes have failed. Returns the time at which each finished flight did."""
@@ -213,10 +218,10 @@ class PartialRollouts:
             self._failures |= failures
         return finish_times
 
-    def _most_fail(self, batches: set[tuple[int, int]]) -> bool:
-        """Whether over half of these whole batches has failed. Failures are often quicker or slower than the rest."""
-        groups = [failures for draw, failures in self._failures.items() if draw.batch in batches]
-        return sum(group.count(True) for group in groups) > sum(map(len, groups)) / 2
+    def _most_fail(self) -> bool:
+        """Whether over half of the batches in flight has failed. They count whole, as failures have their own pace."""
+        failures = [failed for group in self._failures.values() for failed in group]
+        return failures.count(True) > len(failures) / 2
 
     def _take_first(self, count: int, finish_times: dict[Draw, float]) -> list[_Flight]:
         """Take the flights that are due, and then those that finished first. Returns them in their starting order.
@@ -242,11 +247,12 @@ class _Progress(NamedTuple):
     finished: int  # Groups that are ready to be trained.
     overdue: int  # Groups that must be waited for.
     stops: int  # Above 0 after a signal or an error.
-    sound: int = 0  # Finished groups with an episode that has not failed.
     unfinished: int = 0
+    excess_failures: int = 0  # By how many the failed episodes outnumber the others, in the finished groups.
 
     def is_enough(self, count: int) -> bool:
-        can_be_judged = self.sound > 0 or self.unfinished == 0  # Only the rest can tell quick failures from an outage.
+        # Only the groups that are still running can tell quick failures from an outage.
+        can_be_judged = self.excess_failures <= 0 or self.unfinished == 0
         return self.stops > 0 or (self.finished >= count and self.overdue == 0 and can_be_judged)
 
 
