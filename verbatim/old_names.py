@@ -99,6 +99,7 @@ _MOVED_NAMES = {
         "verbatim.templates.renderer": "BUILT_IN REPLY_MARKUP SENTINEL read_template",
     },
     "checkpoint": {"verbatim.model_files": "ModelSource", "verbatim.run.folder": "commit_to_resume"},
+    "envs.gsm8k": {"verbatim.data.answers": "boxed_answer"},
     "envs.reward_function": {
         "envs.reward_function": "Settings=ScoringSettings Style=SignatureStyle",
         "verbatim.workers": "calls=threads",
@@ -129,7 +130,6 @@ _MOVED_NAMES = {
         "verbatim.agents.play": "Record=CallHistory Session=AgentSession",
         "verbatim.agents.server": "Asked=PendingCall Line=CallQueue",
         "verbatim.released": "Settings",
-        "verbatim.workers.results": "checked_step",
     },
     "verbatim.agents.server": {
         "verbatim.agents.server": "Asked=PendingCall Line=CallQueue",

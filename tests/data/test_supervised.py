@@ -272,3 +272,21 @@ def test_content_that_a_template_drops_beside_a_call_is_refused_with_a_way_out(t
         turns(row, shipped("llama3_1"))
     ((_, target),) = turns(row, shipped("llama3_1", tool_format="plain"))
     assert target.startswith('Wait.\n<tool_call>{"name": "stock"')
+
+
+def test_a_huge_prompt_is_left_out_without_being_rendered(turns, monkeypatch):
+    monkeypatch.setattr("verbatim.data.supervised.turns_at", lambda *_: pytest.fail("It was rendered."))
+    with pytest.raises(UserError, match="over 4096 tokens"):
+        turns({"prompt": "word " * 200_000, "completion": "No."})
+
+
+def test_a_question_that_one_source_holds_out_is_trained_in_no_other_form(tmp_path):
+    questions = [f"What is {number}?" for number in range(100)]
+    strings = write_jsonl(tmp_path / "a.jsonl", [{"prompt": one, "completion": "A"} for one in questions])
+    chats = write_jsonl(tmp_path / "b.jsonl", [{"messages": [user(one), assistant("B")]} for one in questions])
+    args = train_sft.parse(["--data", str(strings), str(chats), "--eval-every", "1"])
+    trained, held_out = (
+        {questions[index] for one in data.sets.values() for index in one.indices}
+        for data in load_conversations(args, CHATML, 4096)
+    )
+    assert held_out and len(trained) + len(held_out) == 100

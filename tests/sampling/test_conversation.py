@@ -95,3 +95,9 @@ def test_an_episode_says_which_replies_were_sampled_where_the_env_wrote_one(reto
         "two",
         "three",
     ]
+
+
+def test_an_episode_says_which_replies_were_sampled_after_the_envs_own_examples():
+    opening = [{"role": "user", "content": "1+1?"}, assistant("2"), {"role": "user", "content": "2+2?"}]
+    episode = play(Observes("Again.", opening=opening), ["five", "four"])
+    assert [episode.messages[context.reply]["content"] for context in episode.contexts] == ["five", "four"]

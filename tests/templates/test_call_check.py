@@ -2,9 +2,12 @@
 
 import pytest
 from family_templates import JSON, NAME, calls, family
+from runs import call
 from templates_at_hand import ALL_NAMES, from_source, load
 from test_call_probe import OPENING, TOOLS, read
+from tiny import save_model
 
+import rollout
 from verbatim.user_error import UserError
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -73,3 +76,18 @@ def test_a_named_format_that_does_not_read_the_templates_calls_is_refused():
 )
 def test_a_python_style_call_comes_back_as_a_call_or_an_error(name, text, errors):
     assert [bool(call.error) for call in read(load(name), text).tool_calls] == errors
+
+
+@pytest.mark.slow
+def test_a_run_is_refused_at_start_up_if_its_envs_tools_make_no_round_trip(tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text(asking_for(TAGGED))
+    env = tmp_path / "env.py"
+    env.write_text(
+        f"from envs import Env\nclass Calls(Env):\n    tools = {TOOLS!r}\n"
+        "    tasks = classmethod(lambda cls, split: [{}])\n    def reset(self, task): return 'Go.'\n"
+    )
+    model = tmp_path / "model"
+    save_model(model)
+    with pytest.raises(UserError, match="--tool-format glm"):
+        call(rollout.main, ["--model", model, "--env", f"{env}:Calls", "--chat-template", template])

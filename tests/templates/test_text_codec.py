@@ -122,3 +122,15 @@ def test_text_in_use_stays_while_the_cache_stays_within_its_bytes(monkeypatch):
     tracemalloc.stop()
     assert held < 700_000
     assert sum(sizes) == len("".join(in_flight)) + 30 * 10_002
+
+
+def test_a_huge_text_is_found_to_be_too_long_from_its_start(monkeypatch):
+    codec = load("qwen3").codec
+    text = "word " * 2000
+    assert codec.count_if_far_over(text, len(codec.encode(text))) == 0
+
+    encode = codec.encode
+    lengths = []
+    monkeypatch.setattr(codec, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    assert codec.count_if_far_over("word " * 3_000_000, 4096) > 4096
+    assert sum(lengths) < 200_000

@@ -187,9 +187,7 @@ class AgentSession:
         prompt = self._prompt(call, messages)
         room = settings.max_context_tokens - len(prompt)
         if room < 1:
-            self.limit = _context_is_full(settings.max_context_tokens, len(prompt))
-            self.full_contexts.append(self.limit)
-            raise self.limit
+            raise self._full_context(len(prompt))
         self._count(call)
         self._history.count_branch(messages, to_bytes(prompt))
 
@@ -234,11 +232,20 @@ class AgentSession:
         try:
             if call.tools:
                 template.checked_tool_format()
-            return self._template.encode(template.render(messages, call.tools), messages)
+            text = template.render(messages, call.tools)
+            least_count = template.codec.count_if_far_over(text, self._settings.max_context_tokens)
+            if least_count:
+                raise self._full_context(least_count)
+            return self._template.encode(text, messages)
         except UserError as error:
             raise Refusal(str(error), param="messages") from None
         except (RecursionError, TypeError) as error:
             raise Refusal(f"the messages cannot be rendered: {error}", param="messages") from None
+
+    def _full_context(self, prompt_length: int) -> Refusal:
+        self.limit = _context_is_full(self._settings.max_context_tokens, prompt_length)
+        self.full_contexts.append(self.limit)
+        return self.limit
 
     def _count(self, call: ModelCall) -> None:
         self.limit = None

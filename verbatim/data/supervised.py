@@ -5,8 +5,10 @@ import bisect
 import copy
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -424,22 +426,28 @@ class Conversations:
         self.limit = limit
         self.last_only = args.train_on == "last"
         self._min_reward = args.min_reward if split == "train" else None
-        self._rows_that_lose_reasoning = 0
 
         files = _episode_files(Path(source)) or [source]
         self.parts = [Rows(file, split) for file in files]
         # Rows are numbered through all the files. These are the numbers at which each file starts.
         self.starts = [0, *accumulate(len(rows) for rows in self.parts)]
         record = record or DataRecord()
+        template_settings = [str(template.model_folder), template.source, template.kwargs, template.tool_format]
         options = DataOptions(
-            skip_bad_rows=args.skip_bad_rows, check_takes_images=template.image_processor, record=record
+            skip_bad_rows=args.skip_bad_rows,
+            check_takes_images=template.image_processor,
+            record=record,
+            check_settings=[template_settings, template.raw_prompts, self.last_only, self._min_reward],
         )
-        self.indices, self.hashes = check_rows(source, self.parts, split, options, self._hash_task)
+        tally: Counter[str] = Counter()
+        self.indices, self.hashes = check_rows(
+            source, self.parts, split, options, partial(self._hash_task, tally), tally
+        )
         if len(self) == 0:
             raise UserError(f"{source} has no finished episode with a reward of at least --min-reward.")
-        if self._rows_that_lose_reasoning:
+        if tally["lose_reasoning"]:
             record.notes.append(
-                f"{template.name} has thinking turned off, so the reasoning in {self._rows_that_lose_reasoning:,} rows "
+                f"{template.name} has thinking turned off, so the reasoning in {tally['lose_reasoning']:,} rows "
                 f"of {source} is not trained. Turn it on with --chat-template-kwargs, or pass another template."
             )
 
@@ -467,11 +475,11 @@ class Conversations:
         part.hashes = self.hashes[chosen]
         return part
 
-    def _hash_task(self, rows: Rows, row: Row, image_digests: Collection[str]) -> int | None:
+    def _hash_task(self, tally: Counter[str], rows: Rows, row: Row, image_digests: Collection[str]) -> int | None:
         if not _is_wanted(row, self._min_reward):
             return None
         if any(map(self._loses_reasoning, self._examples(row))):
-            self._rows_that_lose_reasoning += 1
+            tally["lose_reasoning"] += 1
         return task_hash(row, list(image_digests))
 
     def _examples(self, row: Row) -> list[Example]:
@@ -527,17 +535,23 @@ class Conversations:
         episodes = []
         for position in positions:
             turns = self._turns(int(self.indices[position]))
-            if all(len(turn.prompt_ids) + len(turn.sampled_ids) <= self.limit for turn in turns):
+            if turns and all(len(turn.prompt_ids) + len(turn.sampled_ids) <= self.limit for turn in turns):
                 episodes.append(Episode(position, turns=turns))
         return episodes
 
     def _turns(self, row_number: int) -> list[Turn]:
+        """The row's turns, or none if it is so far over the limit that it is not worth encoding."""
         part = bisect.bisect_right(self.starts, row_number) - 1
         rows = self.parts[part]
         index = row_number - self.starts[part]
         turns = []
         try:
             for example in self._examples(rows[index]):
+                shown = [
+                    message for message in example.messages[: example.places[-1]] if message["role"] != "assistant"
+                ]
+                if self.template.codec.count_if_far_over("".join(map(text_of, shown)), self.limit):
+                    return []
                 if self._is_raw(example):
                     turns += raw_turns_at(self.template, example.messages, example.places)
                 else:
@@ -600,13 +614,17 @@ def load_conversations(
     sources = as_list(args.data)
     train_sets = [Conversations(source, "train", args, template, limit, record) for source in sources]
     eval_sets = []
+    holds_out = bool(args.eval_every) and not args.eval_data
+    if holds_out:
+        masks = record.held_out(sources, [one.hashes for one in train_sets])
+        eval_sets = [one._only(is_held_out) for one, is_held_out in zip(train_sets, masks, strict=True)]
+        # A source that joined the run late may have only prompts that were trained on before.
+        eval_sets = [one for one in eval_sets if len(one)] or eval_sets
+    train_sets = [one._only(record.trainable(one.source, one.hashes, holds_out)) for one in train_sets]
     if args.eval_every and args.eval_data:
         for source in as_list(args.eval_data):
             eval_sets.append(Conversations(source, "eval", args, template, limit, record))
-    elif args.eval_every:
-        masks = record.held_out(sources, [one.hashes for one in train_sets])
-        eval_sets = [one._only(is_held_out) for one, is_held_out in zip(train_sets, masks, strict=True)]
-        train_sets = [one._only(~is_held_out) for one, is_held_out in zip(train_sets, masks, strict=True)]
+            record.note_overlap(source)
     for one in train_sets + eval_sets:
         one.check_one_fits()
 

@@ -207,6 +207,8 @@ class Collector(Setup):
             text = raw_text(episode.task, None, episode.messages) if self.config.raw_prompts else None
             if text is not None:
                 return len(self.template.raw_prompt(text))
+            if not self.config.single_message:  # There, a result goes on in the reply, in no form of the template's.
+                self.template.check_round_trip(episode.messages, episode.tools, self.config.retokenize)
             return len(self.template.prompt(episode.messages, episode.tools))
 
         try_tasks(self.tasks[split], split, open_episode, prompt_length, self.config.max_context_tokens)

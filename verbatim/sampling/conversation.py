@@ -56,6 +56,9 @@ class Conversation:
         messages = checked_messages(opening, "reset", MAX_OBSERVATION_CHARS)
         self._is_raw = config.raw_prompts and raw_text(job.task.row, opening, messages) is not None
         self._start_context(messages)
+        # A reader of the log can tell the task's own worked examples from replies, but not those that the env added.
+        has_examples = any(message["role"] == "assistant" for message in messages[: self._opening_length])
+        self._has_env_examples = has_examples and messages != prompt_identity(job.task.row)
 
     @property
     def messages(self) -> list[Message]:
@@ -82,7 +85,7 @@ class Conversation:
         episode.turns.append(turn)
         prefill = episode.messages.pop() if self._has_prefill else None
         reply, message = self._template.parse(turn, episode.tools, self._config.stop, number, prefill)
-        if episode.contexts:
+        if episode.contexts or self._has_env_examples:
             episode.contexts.append(Context(self._start, reply=len(episode.messages)))
         episode.messages.append(message)
         return reply

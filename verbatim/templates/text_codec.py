@@ -17,6 +17,9 @@ from cachetools import LRUCache
 # Put inside a control token's text, it passes through any Jinja filter, and `encode` cuts the text there.
 CUT = f"{secrets.randbelow(10**24):024d}"
 
+_CHARACTERS_TO_TRY = 8  # for each token of a limit, in the first start of a text that is counted
+_CUT_MARGIN = 64  # how many more tokens a start of a text may have than the same characters within the whole
+
 
 def encodable(text: str) -> str:
     """The text with a question mark for each lone surrogate, which tokenizers reject."""
@@ -80,6 +83,16 @@ class TextCodec:
             return ids
         bos = self.tokenizer.bos_token_id
         return [bos, *dropwhile(lambda id: id == bos, ids)]
+
+    def count_if_far_over(self, text: str, limit: int) -> int:
+        """The tokens in a mere start of the text, if those are over `limit`, and else 0. This spares a huge text."""
+        length = _CHARACTERS_TO_TRY * (limit + _CUT_MARGIN)
+        while length < len(text):
+            count = len(self.encode(encodable(text[:length]))) - _CUT_MARGIN
+            if count > limit:
+                return count
+            length *= 4
+        return 0
 
     def decode(self, ids: list[int]) -> str:
         """The text of the ids. Those beyond the vocabulary, which a padded embedding lets a model sample, give none."""
