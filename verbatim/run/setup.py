@@ -6,10 +6,11 @@ from typing import Any
 
 from verbatim.data.tasks import DataRecord
 from verbatim.hardware import compute_dtype
-from verbatim.model_files import ModelSource, context_limit
+from verbatim.model_files import ModelSource, context_limit, load_config
 from verbatim.ranks import Ranks
 from verbatim.run.folder import RunFolder, commit_to_resume, data_record
 from verbatim.run.shared_flags import completed
+from verbatim.training.sequence_parallel import check_size
 from verbatim.user_error import UserError
 from verbatim.workers.loading import in_start_folder
 
@@ -34,6 +35,8 @@ class Setup:
                 f"{name} holds a LoRA adapter (adapter_config.json) beside its weights, and it would be left out. "
                 "Merge it with peft's merge_and_unload and save that in a new folder, or move the adapter's files away."
             )
+        if flag != "reward_model" and self.args.sequence_parallel > 1:
+            check_size(self.args.sequence_parallel, load_config(self.models[flag].folder), self.ranks.count)
         return self.models[flag]
 
     @cached_property

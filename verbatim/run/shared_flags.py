@@ -318,6 +318,8 @@ def add_optimizer_flags(parser: Parser, lr: float) -> None:
         help="The most tokens in one forward pass. A longer sequence is still computed whole.")
     add("--activation-checkpointing", action="store_true",
         help="Save memory by computing each layer again in the backward pass.")
+    add("--sequence-parallel", type=COUNT, default=1, metavar="N",
+        help="N neighbouring ranks share each micro-batch, so that each holds an Nth of a long sequence.")
     add("--hybrid-shard", action="store_true",
         help="Shard the model within each node, and replicate it across nodes.")
 

@@ -18,7 +18,7 @@ def run_backbone(model: Any, batch: MicroBatch) -> tuple[Any, torch.Tensor]:
     inputs: dict[str, Any] = {"input_ids": batch.input_ids, "position_ids": batch.position_ids, "use_cache": False}
     images = batch.image_inputs
     if batch.branches:
-        inputs["tree"] = TreeLayout(batch.branches, images.two_way if images else ())
+        inputs["tree"] = TreeLayout(batch.branches, images.two_way if images else (), batch.slices)
     if images:
         with images.embedding(model):
             output = model.base_model(**inputs | images.arguments)

@@ -23,12 +23,13 @@ from verbatim.check import TurnFault, find_faults
 from verbatim.console import say
 from verbatim.model_files import load_config
 from verbatim.ranks import Ranks
-from verbatim.training import tree_attention, tree_recurrence
+from verbatim.training import sequence_parallel, tree_attention, tree_recurrence
 from verbatim.training.heads import LogprobHead, ValueHead
 from verbatim.training.lora import Lora
 from verbatim.training.optimizer import ManagedOptimizer
 from verbatim.training.prefix_tree import MicroBatch, PlacedTurn, build_paths, deal, pack
 from verbatim.training.sharding import ModelConfig, empty_model, fill, load_shards, shard
+from verbatim.user_error import UserError
 
 # It takes a micro-batch's outputs, entropies and token indices, each [tokens of the micro-batch].
 # It returns their part of a loss that is already normalised over all ranks.
@@ -69,6 +70,8 @@ class ShardedModel:
         self._own_attention = own_attention(self.model)
         self._images: Any = None  # An ImageBatches, once there are images.
         self.tree_obstacle = self._choose_attention()
+        if self.tree_obstacle:
+            self._refuse_slices(f"the model has {self.tree_obstacle}")
         self.trained = {name: weight for name, weight in root.named_parameters() if weight.requires_grad}
         self.managed_optimizer: ManagedOptimizer | None = None
         if self.trained:
@@ -101,7 +104,11 @@ class ShardedModel:
             # With --hybrid-shard, gradients cross between nodes once, after the last micro-batch.
             self.root.set_requires_all_reduce(index == len(runs) - 1)
             batch, run_faults = self._checked(run)
+            if run and self._counts_its_runs:  # An empty run is a filler, which only keeps this rank in step.
+                computed_tokens += batch.input_ids.numel()
             faults += run_faults
+            if self.config.sequence_parallel > 1:
+                batch = sequence_parallel.own_slice(batch, self.config.sequence_parallel)
             batch = batch.to(device)
             if batch.images:
                 batch = self._images.with_inputs(batch)
@@ -114,8 +121,6 @@ class ShardedModel:
                     total_loss += value.detach()
             all_outputs[batch.tokens] = outputs.detach()
             all_entropy[batch.tokens] = entropy.detach()
-            if run:  # An empty run is a filler, which only keeps this rank in step with the others.
-                computed_tokens += batch.input_ids.numel()
         self._reshard()
         return Scores(
             outputs=self.ranks.sum(all_outputs),
@@ -131,6 +136,7 @@ class ShardedModel:
             return
         from verbatim.images.tower import ImageBatches
 
+        self._refuse_slices("the tasks have images")
         self._images = ImageBatches(self.root, self.config, self.ranks.device)
         own_obstacle = self._images.find_obstacle(self._own_attention, tries_tree=self.tree_obstacle is None)
         self._reshard()
@@ -155,13 +161,23 @@ class ShardedModel:
 
     def _own_runs(self, turns: Sequence[PlacedTurn]) -> list[list[Any]]:
         as_tree = self.tree_obstacle is None
-        return deal(build_paths(turns), self.config.micro_batch_tokens, as_tree, self.ranks.count)[self.ranks.rank]
+        sharing = self.config.sequence_parallel  # This many neighbours get the same runs.
+        runs = deal(build_paths(turns), self.config.micro_batch_tokens, as_tree, self.ranks.count // sharing)
+        return runs[self.ranks.rank // sharing]
+
+    @property
+    def _counts_its_runs(self) -> bool:
+        return self.ranks.rank % self.config.sequence_parallel == 0
+
+    def _refuse_slices(self, cause: str) -> None:
+        if self.config.sequence_parallel > 1:
+            raise UserError(f"{cause}, so its sequences cannot be split. Only --sequence-parallel 1 works.")
 
     def _temperature(self) -> float | None:
         return getattr(self.root, "temperature", None)  # A value head has none.
 
     def _of_all_ranks(self, faults: list[TurnFault]) -> list[TurnFault]:
-        return [fault for own in self.ranks.gather(faults) for fault in own]
+        return [fault for own in self.ranks.gather(faults)[:: self.config.sequence_parallel] for fault in own]
 
     def step(self, lr: float, weight_decay: float = 0.0, max_grad_norm: float = 1.0) -> float:
         """Apply the gradient, unless it is not finite. Returns its norm before clipping, the same on all ranks."""
@@ -353,7 +369,6 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
 
 # ---- Finding out whether a model computes on the prefix tree just what it does in a plain forward pass ----
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _BRANCHES = 3
 _REPLY_TOKENS = 4
 _PROMPT_TOKENS = tree_recurrence.CHUNK + 4  # A recurrent layer must carry its state from one chunk to the next.
@@ -373,7 +388,7 @@ def find_obstacle(root: Any, dtype: torch.dtype, device: torch.device) -> str | 
     model = root.model
     config = model.config.get_text_config()
     layer_types = set(getattr(config, "layer_types", None) or ())
-    recurrent = layer_types - _ATTENTION_LAYERS
+    recurrent = layer_types - sequence_parallel.ATTENTION_LAYERS
     # A layer with chunks of its own, such as Llama 4's, would pass any probe that is shorter than those.
     unserved = recurrent - tree_recurrence.served_layers(model)
     if unserved:

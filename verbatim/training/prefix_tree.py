@@ -133,6 +133,7 @@ class MicroBatch:
     tokens: torch.Tensor  # [tokens], its index among all of the step's
     images: list[tuple[Any, np.ndarray]] = field(default_factory=list)  # each picture with its nodes, in their order
     image_inputs: Any = None  # a `verbatim.images.tower.ImageInputs`, which gives them to the model
+    slices: Any = None  # a `verbatim.training.sequence_parallel.Slices`, if the inputs are one rank's part of the tree
 
     def root_paths(self) -> list[np.ndarray]:
         """For each path or row, its nodes from the root on, as indices into the flattened input."""
@@ -152,6 +153,7 @@ class MicroBatch:
             targets=self.targets.to(device),
             tokens=self.tokens.to(device),
             images=self.images,
+            slices=self.slices,
         )
 
 

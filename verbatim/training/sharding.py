@@ -30,6 +30,7 @@ class ModelConfig:
     hybrid_shard: bool = False
     offload: bool = False
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    sequence_parallel: int = 1
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace, folder: Path) -> "ModelConfig":
@@ -42,6 +43,7 @@ class ModelConfig:
             hybrid_shard=args.hybrid_shard,
             offload=args.offload,
             processor_kwargs=args.processor_kwargs,
+            sequence_parallel=args.sequence_parallel,
         )
 
 

@@ -43,7 +43,10 @@ class NotServed(Exception):
 class TreeLayout:
     """What all layers need of a micro-batch's branches, worked out once."""
 
-    def __init__(self, branches: Branches, two_way: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()) -> None:
+    def __init__(
+        self, branches: Branches, two_way: Sequence[tuple[torch.Tensor, torch.Tensor]] = (), slices: Any = None
+    ) -> None:
+        self.slices = slices  # As in `MicroBatch`.
         self.two_way = two_way  # For each image whose tokens all see each other: its nodes, and those that they see.
         device = branches.key_nodes.device
         self.branches = branches
@@ -100,6 +103,20 @@ def tree_attention(
     query = query.squeeze(0).transpose(0, 1)  # [nodes, heads, head size]
     key = key.squeeze(0).transpose(0, 1)  # [nodes, key heads, head size]
     value = value.squeeze(0).transpose(0, 1)
+    attend = partial(_attend_tree, tree, scaling, window)
+    output = tree.slices.attend(attend, query, key, value, sinks) if tree.slices else attend(query, key, value, sinks)
+    return output.unsqueeze(0), None
+
+
+def _attend_tree(
+    tree: TreeLayout,
+    scaling: float | None,
+    window: int | None,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
     attend = partial(_attend_branches, scaling=scaling, window=window, sinks=sinks)
     if tree.parts:
         outputs = []
@@ -114,7 +131,7 @@ def tree_attention(
         attend_image = partial(_attend_image, scaling=scaling or query.size(-1) ** -0.5, window=window, sinks=sinks)
         images = [checkpoint(attend_image, query, key, value, *nodes, use_reentrant=False) for nodes in tree.two_way]
         output = output.index_copy(0, torch.cat([nodes for nodes, _ in tree.two_way]), torch.cat(images))
-    return output.unsqueeze(0), None
+    return output
 
 
 def _attend_image(
