@@ -368,6 +368,7 @@ class Run:
         args = self.args
         attempt = partial(roll_out, self.collector, self._steps.done + 1, args.prompts_per_step, args.max_refills)
         idle_before = self.collector.idle_seconds
+        self.collector.cache_use([])  # This starts its count afresh.
         with self._steps.timed("rollout"):
             self._sampled, episodes = self._steps.retrying(attempt, args.max_step_attempts, args.step_retry_seconds)
         self._steps.note_engine_idle(self.collector.idle_seconds - idle_before)
@@ -390,7 +391,7 @@ class Run:
                 check_versions(episodes, step - 1, args.max_staleness)
                 models = (self.policy, self.critic, self.reference, self.teacher)
                 metrics = learn(args, step, episodes, self.objective, *models)
-        metrics = summarise(self._sampled) | metrics
+        metrics = summarise(self._sampled) | self.collector.cache_use(self._sampled) | metrics
         self._steps.learned(step, metrics, self._sampled)
         self._sampled = []
         if self.collector.partial_rollouts:
@@ -423,17 +424,22 @@ class Run:
     @contextmanager
     def _started(self) -> Iterator[None]:
         quiet_libraries()
+        from advantages import NEED_CRITIC
         from verbatim.hardware import keep_freed_memory
         from verbatim.ranks import Ranks
+        from verbatim.run.plan import settle_memory_flags
         from verbatim.sampling.collector import Collector
         from verbatim.training.teacher import check_teacher
 
         args = self.args
         keep_freed_memory()
+        if args.plan:
+            raise UserError("--plan trains nothing. Pass it to train_grpo.py itself.")
         self._ties = TieWatch()
         with remembering_start_folder():
             splits = ["train", "eval"] if args.eval_every else ["train"]
             needs_reward = args.advantage != "none"
+            settle_memory_flags(args, Ranks(), has_critic=args.advantage in NEED_CRITIC)
             ranks = Ranks(args.tensor_parallel)
             collector = Collector(args, ranks, splits, needs_reward, rollout.play_and_close, ChatTemplate)
             self.collector = collector
@@ -593,7 +599,13 @@ def _check_values(args: argparse.Namespace) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     quiet_libraries()
-    return train(parse(__doc__, argv))
+    args = parse(__doc__, argv)
+    if args.plan:
+        from advantages import NEED_CRITIC
+        from verbatim.run.plan import print_plan
+
+        return print_plan(args, has_critic=args.advantage in NEED_CRITIC)
+    return train(args)
 
 
 def cli() -> None:

@@ -32,7 +32,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     shared_flags.add_model_flags(parser)
     shared_flags.add_template_flags(parser)
     add = parser.add_argument_group("data").add_argument
-    add("--data", action=shared_flags.Sources, required=True,
+    add("--data", action=shared_flags.Sources,
         help="The conversations: files, Hub data sets, or the episodes/ folders of runs.")
     add("--eval-data", action=shared_flags.Sources,
         help="Sets of conversations to evaluate on, each reported by its name. "
@@ -50,7 +50,10 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         help="Skip conversations that are longer. If not given, it is 4096, or the model's limit if that is lower.")
     shared_flags.add_optimizer_flags(parser, lr=1e-5)
     shared_flags.add_run_flags(parser)
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if not args.data and not args.plan:
+        parser.error("the following arguments are required: --data")
+    return args
 # fmt: on
 
 
@@ -105,14 +108,18 @@ def train(args: argparse.Namespace) -> int:
     """Run or resume the training that the flags describe. Returns the exit status."""
     from verbatim.hardware import keep_freed_memory
     from verbatim.ranks import Ranks
+    from verbatim.run.plan import print_plan, settle_memory_flags
     from verbatim.run.setup import Setup
     from verbatim.training.policy import Policy
     from verbatim.training.sharding import ModelConfig
 
     args = shared_flags.completed(args)
+    if args.plan:
+        return print_plan(args)
     shared_flags.check_data_flags(args)
     keep_freed_memory()
     ranks = Ranks()
+    settle_memory_flags(args, ranks)
     setup = Setup(args, ranks, ChatTemplate)
     data, held_out = load_conversations(args, setup.template, setup.max_context_tokens, setup.data_record)
     with TrainingRun(setup, "train_sft") as run:
@@ -128,7 +135,8 @@ def train(args: argparse.Namespace) -> int:
         with run.resumed({"policy": policy}, evaluate=lambda: ([], _evaluate(policy, eval_sets))) as steps:
             for step in steps:
                 episodes = data.batch(args.seed, step, args.prompts_per_step)
-                metrics = _learn(args, step, episodes, policy)
+                with steps.timed("update"):
+                    metrics = _learn(args, step, episodes, policy)
                 steps.learned(step, metrics)
                 steps.finish()  # Evaluate, log and save.
     return run.exit_status

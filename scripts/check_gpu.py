@@ -8,6 +8,8 @@ It runs random models of real shapes. Each check has processes of its own, so on
     tree    log-probs and gradients on the prefix tree, with flash attention, against plain forward passes
     train   PPO under FSDP on all GPUs, and then a resume with --offload, which must take the same step
     vllm    sleep, wake and the sync of weights, if vLLM is installed
+    adapter the same with a LoRA adapter, which vLLM holds beside its weights
+    memory  --plan against the measured peak, with --offload-optimizer, LoRA and --sequence-parallel
     speed   the update on one GPU: tokens a second, share of the matrix-product peak, tree against rows, and memory
 """
 
@@ -25,7 +27,8 @@ from verbatim.model_files import quiet_libraries
 from verbatim.run import shared_flags
 from verbatim.user_error import UserError, run_script
 
-_CHECKS = {"tree": False, "train": True, "vllm": True, "speed": False}  # Whether it runs on all GPUs, or on one.
+# Whether each runs on all GPUs, or on one.
+_CHECKS = {"tree": False, "train": True, "vllm": True, "adapter": True, "memory": True, "speed": False}
 _TIMEOUT_SECONDS = 420  # A check that takes this long has hung.
 
 
@@ -80,8 +83,8 @@ def main(argv: list[str] | None = None) -> int:
 
     failed = []
     for check in args.checks:
-        if check == "vllm" and importlib.util.find_spec("vllm") is None:
-            print("vllm: skipped, since vLLM is not installed", flush=True)
+        if check in ("vllm", "adapter") and importlib.util.find_spec("vllm") is None:
+            print(f"{check}: skipped, since vLLM is not installed", flush=True)
             continue
         print(f"{check}: running", flush=True)
         start = time.perf_counter()

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import math
 import random
 import shutil
 import sys
@@ -12,10 +13,14 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from verbatim.run.plan import Job, Plan
+from verbatim.training.memory import GIB, settings_of
+
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import benchmark_update
 import torch
+from count_memory import fullest_turns
 from random_models import SHAPES, save_random_model, shrunk
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
@@ -217,6 +222,44 @@ def _free_gib() -> float:
     return torch.cuda.mem_get_info()[0] / 2**30 if _ON_GPU else 0.0
 
 
+def _check_adapter(folder: Path, ranks: Ranks) -> None:
+    """The start-up trial stops the run if vLLM ignores the adapter, and the gap if it loses one when it sleeps."""
+    model = _make_model("Qwen3-0.6B", folder, ranks)
+    flags = ["--engine", "vllm", "--steps", "2", "--lora-rank", "8", "--lr", "1e-3", "--dtype", "bfloat16"]
+    rows = _train(model, folder / "run", ranks, *flags, "--cpu-kv-cache-gib", "0.05")
+    say(f"  With a LoRA adapter in vLLM, the gap after a step is {rows[-1]['policy/logprob_gap']:.2g}.")
+
+
+# ---- memory ----
+
+
+def _check_memory(folder: Path, ranks: Ranks) -> None:
+    """Take the fullest step that the plan allows for, and compare torch's peak with it."""
+    model = _make_model("Qwen2.5-1.5B", folder, ranks)
+    context = 16384 if _ON_GPU else 64
+    common = f"--engine transformers --env none --max-context-tokens {context} --micro-batch-tokens {context // 4}"
+    common += " --activation-checkpointing --dtype bfloat16"
+    cases = ["--offload-optimizer", "--lora-rank 16"]
+    if ranks.count % 2 == 0:
+        cases.append("--sequence-parallel 2")
+    for case in cases:
+        args = train_grpo.parse(None, ["--model", str(model), *common.split(), *case.split()])
+        job = Job.from_flags(args, has_critic=False)
+        planned = Plan(job, settings_of(args), ranks.count, ranks.per_node, capacity=0).phases["update"] / GIB
+        policy = Policy(ModelConfig.from_flags(args, model), ranks, lora_rank=args.lora_rank)
+        turns = fullest_turns(args.micro_batch_tokens, context, 2 * ranks.count // args.sequence_parallel)
+        if _ON_GPU:
+            torch.cuda.reset_peak_memory_stats()
+        policy.score(turns, sum(turn.sampled_count for _, turn in turns), lambda logprobs, *_: logprobs.sum())
+        _require(math.isfinite(policy.step(lr=1e-6)), f"with {case}, the gradient is not finite.")
+        if _ON_GPU:
+            measured = torch.cuda.max_memory_allocated() / GIB
+            say(f"  With {case}, the plan says {planned:.1f} GiB, and the peak is {measured:.1f}.")
+            _require(measured < 1.1 * planned, "the update took over a tenth more memory than planned.")
+        del policy
+        _free_memory()
+
+
 # ---- speed ----
 
 
@@ -254,7 +297,14 @@ def _main() -> None:
     check, folder = sys.argv[1:]
     quiet_libraries()
     disable_progress_bar()
-    checks = {"tree": _check_tree, "train": _check_training, "vllm": _check_vllm, "speed": _check_speed}
+    checks = {
+        "tree": _check_tree,
+        "train": _check_training,
+        "vllm": _check_vllm,
+        "adapter": _check_adapter,
+        "memory": _check_memory,
+        "speed": _check_speed,
+    }
     checks[check](Path(folder), Ranks())
 
 

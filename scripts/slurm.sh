@@ -4,7 +4,7 @@
 #
 #   sbatch --nodes 4 scripts/slurm.sh --model Qwen/Qwen3-8B --env gsm8k --hybrid-shard --out /shared/runs/first
 #
-# By the formulas in docs/scaling.md, that fits nodes of eight 80 GB H100s.
+# By --plan, that fits nodes of eight 80 GB H100s.
 #
 #SBATCH --job-name=verbatim-rl
 #SBATCH --ntasks-per-node=1

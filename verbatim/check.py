@@ -378,6 +378,22 @@ def sync_after_trials(engine: Any, make_weights: Callable[[], _Weights], load: C
         _raise_on_all(engine, problem, "the trial of the sync")
 
 
+def clearly_changed_adapter(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return {name: 0.1 * torch.randn(tensor.shape, generator=generator) for name, tensor in weights.items()}
+
+
+def check_adapter_shows(engine: Any, load_changed_adapter: Callable[[], None]) -> None:
+    """An engine may take an adapter and then leave it out, as vLLM does with layers whose names it does not know."""
+    before = _probe(engine)
+    load_changed_adapter()
+    after = _probe(engine)
+    is_ignored = after is not None and after == before
+    _raise_on_all(
+        engine, "a new adapter did not change the engine's output" if is_ignored else None, "the trial of the sync"
+    )
+
+
 class _Changer:
     def __init__(self, vocabulary_size: int) -> None:
         self._vocabulary_size = vocabulary_size

@@ -7,6 +7,8 @@ import re
 import resource
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -87,3 +89,21 @@ def peak_memory() -> dict[str, float]:
     if torch.cuda.is_available():
         metrics["memory/gpu_gib"] = torch.cuda.max_memory_allocated() / 2**30
     return metrics
+
+
+@contextmanager
+def measuring_gpu(metrics: dict[str, float], phase: str) -> Iterator[None]:
+    """Record the most that the GPU holds during a phase, and under "memory/gpu_gib" the most of all phases.
+
+    torch counts vLLM's pool even while it sleeps, and leaves out CUDA and NCCL. The driver's own count corrects both.
+    """
+    if not torch.cuda.is_available():
+        yield
+        return
+    torch.cuda.reset_peak_memory_stats()
+    yield
+    free, total = torch.cuda.mem_get_info()
+    unknown_to_torch = total - free - torch.cuda.memory_reserved()  # It is negative while vLLM sleeps.
+    held = (torch.cuda.max_memory_allocated() + unknown_to_torch) / 2**30
+    metrics[f"memory/gpu_{phase}_gib"] = held
+    metrics["memory/gpu_gib"] = max(held, metrics.get("memory/gpu_gib", 0))

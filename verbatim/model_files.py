@@ -62,6 +62,19 @@ def fetch(name: str, weights: bool = True, commit: str | None = None) -> Path:
     return folder
 
 
+def fetch_config(name: str) -> Path:
+    """A folder that holds a model's config.json. Nothing else is downloaded."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        cached = try_to_load_from_cache(name, "config.json")
+        return Path(cached if isinstance(cached, str) else hf_hub_download(name, "config.json")).parent
+    except Exception as error:
+        raise _hub_refusal(name, None, error) from None
+
+
 def _from_hub(name: str, weights: bool, commit: str | None) -> Path:
     """The folder of a model from the Hub. If the cache holds all its files, no network is needed."""
     from huggingface_hub import snapshot_download
@@ -511,6 +524,16 @@ class StoredLayout:
     def stored_name(self, name: str) -> str:
         prefix = _prefix_of(name)
         return self._stored_prefixes.get(_part_of(name), prefix) + name.removeprefix(prefix)
+
+    def unrounded(self, name: str, tensor: "torch.Tensor", dtype: "torch.dtype") -> "torch.Tensor":
+        """`tensor`, plus what the stored one of that name loses when it is rounded to `dtype`."""
+        if name not in self._files or dtype.itemsize == 4:
+            return tensor
+        with safe_open(self._files[name], "pt") as opened:
+            stored = opened.get_tensor(name).to(tensor.device)
+        if stored.equal(tensor):  # It was never rounded, as a buffer is not.
+            return tensor
+        return tensor + (stored.float() - stored.to(dtype).float())
 
     def tensors_beside(self, names: list[str]) -> Iterator[tuple[str, "torch.Tensor"]]:
         """The stored tensors of every part of the model to which none of `names` belongs."""

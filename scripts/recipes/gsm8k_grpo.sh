@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # GRPO on GSM8K with Qwen2.5-1.5B-Instruct. Extra flags override the ones here, and GPUS sets the number of ranks.
 # With these settings SkyRL reports 0.796 after 140 steps on 4 H100s. This recipe has not been run at full size.
-# By the formulas in docs/scaling.md, an update takes 32 GiB on each of four 80 GB H100s, or 54 GiB with GPUS=1.
+# By --plan, it fits four 80 GB H100s, and also one with GPUS=1.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 export PATH=$root/.venv/bin:$PATH # vLLM looks there for ninja

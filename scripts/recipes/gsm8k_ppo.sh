@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # PPO on GSM8K with Qwen2.5-0.5B-Instruct. Extra flags override the ones here, and GPUS sets the number of ranks.
 # With these settings verl reports 0.567. This recipe has not been run at full size. 435 steps are about 15 epochs.
-# By the formulas in docs/scaling.md, it fits one 80 GB H100.
+# By --plan, it fits one 80 GB H100.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 export PATH=$root/.venv/bin:$PATH # vLLM looks there for ninja

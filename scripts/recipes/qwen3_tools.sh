@@ -5,7 +5,7 @@
 #   .venv/bin/python scripts/report.py runs/qwen3_kept runs/qwen3_dropped
 #
 # Extra flags override the ones here, and GPUS sets the number of ranks. This recipe has not been run at full size.
-# By the formulas in docs/scaling.md, it fits one 80 GB H100.
+# By --plan, it fits one 80 GB H100.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 export PATH=$root/.venv/bin:$PATH # vLLM looks there for ninja

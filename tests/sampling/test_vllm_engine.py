@@ -142,3 +142,34 @@ def test_smollm_trains_on_gsm8k(ranks, tmp_path):
     finish(start([*options, *"--prompts-per-step 2 --group-size 4 --max-turn-tokens 64 --eval-every 0".split()], ranks))
     assert [row["step"] for row in metrics(tmp_path)] == [1, 2, 3, 4, 5]
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").num_parameters() == 134_515_008
+
+
+def test_the_share_of_prompts_that_came_from_the_cache_is_logged(one_rank):
+    assert all(0 < row["tokens/cached_share"] < 1 for row in metrics(one_rank)[1:])
+
+
+def test_a_parameter_that_no_sync_writes_survives_a_sleep(tiny_model, tmp_path):
+    """A CPU never sleeps, so this fills the parameters with NaN in place of that."""
+    code = f"""
+import pathlib, torch
+from verbatim.ranks import Ranks
+from verbatim.sampling.engine import EngineConfig
+from verbatim.sampling.vllm_engine import VllmEngine
+from safetensors.torch import load_file
+
+folder = pathlib.Path({str(tiny_model("qwen3"))!r})
+engine = VllmEngine(EngineConfig(folder, torch.float32, 64, [0], [], cpu_kv_cache_gib=0.05), Ranks())
+(model,) = engine.llm.apply_model(lambda model: model)
+model.model.register_parameter("scale", torch.nn.Parameter(torch.tensor([3.0]), requires_grad=False))
+engine.llm.sleep = lambda level: [weight.data.fill_(torch.nan) for weight in model.parameters()]
+engine.llm.wake_up = lambda tags: None
+engine.on_gpu = True
+engine.sleep()
+assert model.model.scale.isnan()
+engine.on_gpu = False
+engine.load_weights(load_file(folder / "model.safetensors").items(), 1)
+print("the scale is", model.model.scale.item())
+"""
+    script = tmp_path / "sleep.py"
+    script.write_text(code)
+    assert "the scale is 3.0" in finish(start([], script=script, PYTHONPATH=str(runs.ROOT)))

@@ -9,7 +9,14 @@ import runs
 @pytest.mark.slow
 def test_check_gpu_passes_on_a_cpu():
     output = runs.finish(runs.start(["--device", "cpu"], script="scripts/check_gpu.py"))
-    assert re.findall(r"^(\w+): passed", output, re.MULTILINE) == ["tree", "train", "vllm", "speed"]
+    assert re.findall(r"^(\w+): passed", output, re.MULTILINE) == [
+        "tree",
+        "train",
+        "vllm",
+        "adapter",
+        "memory",
+        "speed",
+    ]
 
 
 @pytest.mark.slow

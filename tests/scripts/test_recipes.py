@@ -6,12 +6,12 @@ import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import runs
 from tiny import ROOT
+from transformers import AutoConfig
 
 import train_sft
 
@@ -95,46 +95,21 @@ def test_what_a_script_starts_finds_the_venvs_programs(command, clone):
     assert set((clone / "found").read_text().split()) == {str(clone / ".venv" / "bin" / "ninja")}
 
 
-@dataclass
-class Shape:
-    parameters: float
-    hidden: int
-    mlp: int
-    layers: int
-    embeddings: int  # 1 if the output layer shares the embedding, else 2
-    vocabulary: int = 151_936
-
-
+QWEN2 = dict(model_type="qwen2", num_key_value_heads=2, tie_word_embeddings=True)
+QWEN3 = dict(model_type="qwen3", num_key_value_heads=8, head_dim=128)
 SHAPES = {
-    "Qwen/Qwen2.5-0.5B-Instruct": Shape(0.494e9, hidden=896, mlp=4864, layers=24, embeddings=1),
-    "Qwen/Qwen2.5-1.5B-Instruct": Shape(1.544e9, hidden=1536, mlp=8960, layers=28, embeddings=1),
-    "Qwen/Qwen3-0.6B": Shape(0.596e9, hidden=1024, mlp=3072, layers=28, embeddings=1),
-    "Qwen/Qwen3-8B": Shape(8.19e9, hidden=4096, mlp=12288, layers=36, embeddings=2),
+    "Qwen/Qwen2.5-0.5B-Instruct": (QWEN2, 24, 896, 4864, 14),
+    "Qwen/Qwen2.5-1.5B-Instruct": (QWEN2, 28, 1536, 8960, 12),
+    "Qwen/Qwen3-0.6B": (QWEN3 | dict(tie_word_embeddings=True), 28, 1024, 3072, 16),
+    "Qwen/Qwen3-8B": (QWEN3, 36, 4096, 12288, 32),
 }
-H100_GIB = 79.6
-# The formulas leave out CUDA, NCCL, a sleeping vLLM and the allocator's fragments.
-USABLE_GIB = 0.8 * H100_GIB
 
 
-def memory_gib(args, gpus):
-    """The peaks of a rollout and of an update on each GPU, by the formulas in docs/scaling.md."""
-    shape = SHAPES[args.model]
-    trained = 2 if args.advantage == "gae" else 1
-    shard = shape.parameters / gpus
-    kept = 2 * shape.parameters * trained if gpus == 1 else 0
-    if args.kl_coef:
-        kept += 2 * shard
-    head = 8 * shape.embeddings * shape.vocabulary * shape.hidden + 2048 * shape.vocabulary * 4
-    tokens = max(args.micro_batch_tokens, args.max_context_tokens or 4096)
-    activations = tokens * shape.layers * (21 * shape.hidden + 8 * shape.mlp)
-    rollout = (12 * shard * trained + kept) / 2**30 + args.gpu_memory_fraction * H100_GIB
-    update = (16 * shard * trained + kept + head + activations) / 2**30
-    return rollout, update
-
-
-def test_the_formulas_give_the_row_in_the_docs():
-    args = runs.train_grpo.parse("", ["--model", "Qwen/Qwen3-8B", "--env", "gsm8k"])
-    assert memory_gib(args, gpus=8) == pytest.approx((11 + H100_GIB / 2, 15 + 10 + 25), abs=1.5)
+def assert_fits(flags, gpus, folder):
+    family, *sizes = SHAPES[runs.train_grpo.parse("", flags).model]
+    names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
+    AutoConfig.for_model(**family, **dict(zip(names, sizes, strict=True))).save_pretrained(folder)
+    assert runs.call(runs.train_grpo.main, [*flags, "--model", folder, "--plan", f"{gpus}x80"]) == 0
 
 
 @pytest.mark.parametrize(
@@ -146,12 +121,12 @@ def test_a_recipe_fits_the_h100s_that_it_names(command, gpus, clone):
     environment = runs.environment(GPUS=gpus)
     printed = subprocess.check_output(f"scripts/recipes/{command}".split(), cwd=clone, env=environment, text=True)
     _, _, rank_count, _, *flags = printed.splitlines()
-    assert max(memory_gib(runs.train_grpo.parse("", flags), int(rank_count))) < USABLE_GIB
+    assert_fits(flags, rank_count, clone / "model")
 
 
-def test_the_slurm_scripts_example_fits_a_node_of_eight_h100s():
+def test_the_slurm_scripts_example_fits_a_node_of_eight_h100s(tmp_path):
     (flags,) = re.findall(r"sbatch .* scripts/slurm.sh (.*)", (ROOT / "scripts" / "slurm.sh").read_text())
-    assert max(memory_gib(runs.train_grpo.parse("", flags.split()), gpus=8)) < USABLE_GIB
+    assert_fits(flags.split(), 8, tmp_path)
 
 
 @pytest.mark.slow

@@ -9,10 +9,12 @@ from transformers import AutoModelForSequenceClassification
 
 import train_sft
 import update
+from verbatim.hardware import measuring_gpu
 from verbatim.ranks import Ranks
 from verbatim.sampling.transformers_engine import TransformersEngine
 from verbatim.training.policy import Policy, ShardedModel
 from verbatim.training.sharding import ModelConfig
+from verbatim.user_error import UserError
 
 PPO_WITH_OFFLOAD = ["--algo", "ppo", "--kl-coef", 0.1, "--offload"]
 SHORT = ["--max-turns", 2, "--max-turn-tokens", 3, "--group-size", 2]
@@ -137,3 +139,43 @@ def test_a_planted_fault_that_one_device_hides_is_caught(plant, operation, tiny_
     runs.train(tiny_model(), tmp_path / "one", *SHORT, *options)
     with pytest.raises(MixedDevices, match=operation):
         train(tiny_model(), tmp_path / "two", *options)
+
+
+@pytest.mark.slow
+def test_moments_stay_on_the_host_through_a_resume_and_give_the_same_weights(tiny_model, tmp_path):
+    with second_device():
+        state = Policy(ModelConfig(tiny_model(), torch.float32, offload_optimizer=True), Ranks()).state()
+        assert all((side_of(tensor) == HOST) == ("exp_avg" in name) for name, tensor in state.items())
+    runs.train(tiny_model(), tmp_path / "plain", *SHORT, "--steps", 3)
+    for steps in (2, 3):
+        train(tiny_model(), tmp_path / "resumed", "--offload", "--offload-optimizer", "--steps", steps)
+    runs.assert_same_weights(tmp_path / "resumed" / "model", tmp_path / "plain" / "model", tolerance=1e-5)
+
+
+def test_a_phase_counts_what_the_gpu_holds_and_not_the_pool_of_a_sleeping_engine(monkeypatch):
+    gib = 2**30
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+    # To torch, the pool of 40 GiB is still there. The driver sees 30 of the trainer's, and 1 of CUDA's own.
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: (40 + 25) * gib)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: (40 + 30) * gib)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: ((80 - 31) * gib, 80 * gib))
+    metrics = {}
+    with measuring_gpu(metrics, "update"):
+        pass
+    assert metrics == {"memory/gpu_update_gib": 26, "memory/gpu_gib": 26}
+
+
+@pytest.mark.slow
+def test_running_out_of_memory_names_the_phase_and_a_flag_and_saves(tiny_model, tmp_path, monkeypatch):
+    score = Policy.score
+
+    def fail_in_the_second_step(policy, *arguments):
+        if policy.updates:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return score(policy, *arguments)
+
+    monkeypatch.setattr(Policy, "score", fail_in_the_second_step)
+    with pytest.raises(UserError, match=r"(?s)out of memory in the update.*--activation-checkpointing"):
+        runs.train(tiny_model(), tmp_path, *SHORT)
+    assert (tmp_path / "checkpoints" / "step-000001").is_dir()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import plain_logprobs
+from tiny import plain_logprobs, save_model
 from transformers import AutoModelForCausalLM
 
 from episode import Turn
@@ -309,3 +309,26 @@ def test_ranks_get_about_equal_tree_tokens():
     dealt = deal(build_paths(placed(turns)[0]), 100_000, True, 4)
     sizes = [sum(pack(run, True, torch.device("cpu")).input_ids.numel() for run in runs) for runs in dealt]
     assert max(sizes) < 1.15 * sum(sizes) / 4
+
+
+def test_a_gated_delta_path_of_several_stretches_has_the_plain_gradient(tiny_model, ranks, monkeypatch):
+    monkeypatch.setattr("verbatim.training.tree_recurrence._STRETCH", 64)
+    folder = tiny_model("qwen3_5_text")
+    plain = AutoModelForCausalLM.from_pretrained(folder)
+    turn = Turn([5 + place % 50 for place in range(150)], [7, 8, 9])
+    plain_logprobs(plain, turn).sum().backward()
+    policy = Policy(ModelConfig(folder, torch.float32), ranks)
+    assert policy.tree_obstacle is None
+    policy.score([(0, turn)], 3, lambda logprobs, *_: logprobs.sum())
+    found = {name: weight.grad.full_tensor() for name, weight in policy.model.named_parameters()}
+    torch.testing.assert_close(
+        found, {name: weight.grad for name, weight in plain.named_parameters()}, atol=1e-3, rtol=1e-3
+    )
+
+
+def test_rounding_alone_keeps_no_model_off_the_tree(tmp_path, ranks, monkeypatch):
+    """With such large weights, bf16's rounding moves a log-prob by more than any fixed tolerance would allow."""
+    folder = save_model(tmp_path, "llama", initializer_range=1.0, num_hidden_layers=32)
+    assert Policy(ModelConfig(folder, torch.bfloat16), ranks).tree_obstacle is None
+    monkeypatch.setattr(tree_attention, "ROUNDING_MARGIN", 0)
+    assert Policy(ModelConfig(folder, torch.bfloat16), ranks).tree_obstacle is not None

@@ -227,6 +227,10 @@ class ImageBatches:
             return float(difference.norm() / expected.norm())
 
         tolerance = _FP32_TOLERANCE if self._dtype == torch.float32 else _BF16_TOLERANCE
+        if self._dtype != torch.float32:
+            with tree_attention.rounding_otherwise(model):
+                rounding_error = error_of(replace(row, image_inputs=plain_inputs))
+            tolerance = max(tolerance, tree_attention.ROUNDING_MARGIN * rounding_error)
         row = self.with_inputs(row)
         row_error = error_of(row)
         if not row_error < tolerance:  # NaN fails this.

@@ -380,7 +380,8 @@ MAY_CHANGE = {
     *("eval_every", "eval_tasks", "eval_samples", "eval_temperature", "eval_top_p", "eval_pass_reward"),
     *("engine_kwargs", "max_step_attempts", "step_retry_seconds", "max_running_episodes", "skip_bad_rows"),
     *("engine", "tensor_parallel", "gpu_memory_fraction", "cpu_kv_cache_gib", "batched", "max_logprob_gap"),
-    *("micro_batch_tokens", "activation_checkpointing", "sequence_parallel", "hybrid_shard", "offload"),
+    *("micro_batch_tokens", "activation_checkpointing", "sequence_parallel", "hybrid_shard"),
+    *("offload", "offload_optimizer", "plan"),
     *("agent_host", "env_timeout", "env_processes", "reward_model_url", "reward_model_timeout"),
 }
 # Evaluations from before and after a change to one of these cannot be compared.

@@ -31,7 +31,7 @@ _MAY_BE_INFINITE = {"max_logprob_gap"}
 class _Flags(argparse.Namespace):
     """A script's flags. One that the script lacks reads as turned off, and `vars` lists only those that it has."""
 
-    __slots__ = ("defaults",)
+    __slots__ = ("defaults", "given")
 
     def __getattr__(self, name: str) -> Any:
         if name not in _ABSENT:
@@ -54,7 +54,9 @@ class Parser(argparse.ArgumentParser):
         self._refuse_non_finite(parsed)
         for note in sorted(self._notes - already_shown):
             say(f"note: {note}")
-        return parsed if namespace else _as_flags(vars(parsed), defaults)
+        named = [self._option_string_actions.get(word.partition("=")[0]) for word in words]
+        given = {action.dest for action in named if action} | set(cleared)
+        return parsed if namespace else _as_flags(vars(parsed), defaults, given)
 
     @cached_property
     def _notes(self) -> set[str]:
@@ -115,6 +117,13 @@ def is_finite(value: Any) -> bool:
     if isinstance(value, list):
         return all(is_finite(item) for item in value)
     return not isinstance(value, float) or math.isfinite(value)
+
+
+def _devices(text: str) -> list[float]:
+    match = re.fullmatch(r"([1-9]\d*) *[x*\u00d7] *([1-9]\d*(?:\.\d+)?) *(?:g|gb|gib)?", text.strip().lower())
+    if not match:
+        raise argparse.ArgumentTypeError(f"give the number of GPUs and the GiB of each, such as 8x80, not {text!r}")
+    return [int(match[1]), float(match[2])]
 
 
 class Sources(argparse.Action):
@@ -320,6 +329,10 @@ def add_optimizer_flags(parser: Parser, lr: float) -> None:
         help="Save memory by computing each layer again in the backward pass.")
     add("--sequence-parallel", type=COUNT, default=1, metavar="N",
         help="N neighbouring ranks share each micro-batch, so that each holds an Nth of a long sequence.")
+    add("--offload-optimizer", action="store_true",
+        help="Keep AdamW's moments on the host, and bring them to the device for one weight at a time.")
+    add("--plan", type=_devices, metavar="GPUSxGIB",
+        help="Such as 8x80. Print what the run needs on 8 GPUs of 80 GiB, and exit with 0 if it fits and 1 if not.")
     add("--hybrid-shard", action="store_true",
         help="Shard the model within each node, and replicate it across nodes.")
 
@@ -356,12 +369,20 @@ def completed(args: argparse.Namespace, *add_flags: Callable[[Parser], Any]) -> 
     defaults = _defaults_of(*add_flags)
     if isinstance(args, _Flags) and all(name in args for name in defaults):
         return args
-    return _as_flags(defaults | vars(args), defaults | getattr(args, "defaults", {}))
+    return _as_flags(
+        defaults | vars(args), defaults | getattr(args, "defaults", {}), getattr(args, "given", set(vars(args)))
+    )
 
 
-def _as_flags(values: dict[str, Any], defaults: dict[str, Any]) -> _Flags:
+def is_left_open(args: argparse.Namespace, name: str) -> bool:
+    """Whether the user has neither given a shared flag nor set it in a program. `args` must be `completed`."""
+    return name not in args.given and getattr(args, name) == _ABSENT[name]
+
+
+def _as_flags(values: dict[str, Any], defaults: dict[str, Any], given: set[str]) -> _Flags:
     flags = _Flags(**values)
     flags.defaults = defaults
+    flags.given = given
     return flags
 
 
@@ -404,7 +425,7 @@ def check_rollout_flags(args: argparse.Namespace) -> None:
         raise UserError("--stop was given an empty string.")
     if args.eval_tasks == 0:
         raise UserError("--eval-tasks must be at least 1, or -1 for all. To train without evaluating: --eval-every 0.")
-    if not (args.env or args.data or args.eval_data):
+    if not (args.env or args.data or args.eval_data or args.plan):
         raise UserError(f"there are no tasks. Pass --env (file.py:Class, or one of {', '.join(BUILT_IN)}) or --data.")
 
 

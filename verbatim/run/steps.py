@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
+
 from episode import Episode
 from verbatim.console import say
-from verbatim.hardware import peak_memory
+from verbatim.hardware import measuring_gpu, peak_memory
 from verbatim.ranks import Ranks
 from verbatim.run.log import RunLog, timed
 from verbatim.run.shared_flags import is_due
@@ -19,6 +21,11 @@ T = TypeVar("T")
 
 _SIGNAL_POLL_SECONDS = 0.5
 _MAX_WAIT_SECONDS = 600
+_TRAINER_SAVINGS = (
+    "the first of these that is not yet in use: --activation-checkpointing, a lower --micro-batch-tokens, "
+    "a higher --sequence-parallel, --offload-optimizer"
+)
+_ENGINE_SAVINGS = "a lower --gpu-memory-fraction, then --offload, then a higher --tensor-parallel"
 
 
 @dataclass
@@ -80,8 +87,15 @@ class Steps:
             self._start_time = time.perf_counter()
             yield self.done + 1
 
-    def timed(self, phase: str) -> AbstractContextManager[None]:
-        return timed(self._measured, phase)
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        """Measure a phase's time and memory."""
+        try:
+            with timed(self._measured, phase), measuring_gpu(self._measured, phase):
+                yield
+        except torch.OutOfMemoryError as error:
+            advice = _TRAINER_SAVINGS if phase == "update" else _ENGINE_SAVINGS
+            raise UserError(f"out of memory in the {phase}: {first_line(error)}\nTry {advice}.") from None
 
     def note_engine_idle(self, seconds: float) -> None:
         self._measured["time/engine_idle"] = seconds
@@ -180,7 +194,7 @@ class Steps:
         row = self._unlogged
         self._unlogged = None
         if row:
-            row.metrics |= self._measured | peak_memory()
+            row.metrics |= peak_memory() | self._measured
             self._write(row)
 
     def _write(self, row: _Row) -> None:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from envs import GroupInfo
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 ENGINES = {"vllm": VllmEngine, "transformers": TransformersEngine}
 TRIAL_TASKS = 1000  # How many tasks to try, at most, for one whose prompt fits.
 TRIAL_FAILURES = 4  # The env is taken to be broken if this many fail before any other is tried.
+_LONG_PROMPT = 1024  # tokens
 
 
 class Collector(Setup):
@@ -59,6 +61,7 @@ class Collector(Setup):
         super().__init__(args, ranks, template_class or old_names.find("chat_template:ChatTemplate"))
         self._play = play or old_names.find("rollout:play_and_close")
         self.splits = splits
+        self._has_warned_of_prefills = False
         self.tasks = self._load_tasks(needs_reward)
         self.config = RolloutConfig(
             max_turns=args.max_turns,
@@ -105,6 +108,7 @@ class Collector(Setup):
             cpu_kv_cache_gib=self.args.cpu_kv_cache_gib,
             kwargs=self.args.engine_kwargs,
             processor_kwargs=self.args.processor_kwargs,
+            lora_rank=self.args.lora_rank,
         )
         self.engine = ENGINES[self.engine_name](config, self.ranks)
         self._sampler.scheduler.engine = self.engine
@@ -141,6 +145,28 @@ class Collector(Setup):
         if self.partial_rollouts:
             return self.partial_rollouts.idle_seconds
         return self._sampler.scheduler.idle_seconds
+
+    def cache_use(self, episodes: list[Episode]) -> dict[str, float]:
+        """The share of prompt tokens that came from the engines' caches since the last call. All ranks call it."""
+        engine = self.engine
+        counts = self.ranks.gather((engine.prompt_tokens, engine.cached_tokens))[:: self.ranks.tensor_parallel]
+        engine.prompt_tokens = engine.cached_tokens = 0
+        prompt_tokens, cached_tokens = map(sum, zip(*counts, strict=True))
+        if not prompt_tokens:
+            return {}
+        reusable = 0  # the tokens of long prompts that the next turn went on from
+        for episode in episodes:
+            for turn, next_turn in pairwise(episode.turns):
+                length = turn.compact_ids().prompt_length
+                if length >= _LONG_PROMPT and not next_turn.rewritten:
+                    reusable += length
+        if cached_tokens < reusable / 2 and not self._has_warned_of_prefills:
+            self._has_warned_of_prefills = True
+            say(
+                "warning: long episodes are being prefilled again at each turn, since the engine's cache does not keep "
+                "them. Lower --max-running-episodes, or raise --gpu-memory-fraction (on a CPU, --cpu-kv-cache-gib).",
+            )
+        return {"tokens/cached_share": cached_tokens / prompt_tokens}
 
     def _train_groups(self, step: int, refill: int) -> list[list[Job]]:
         count = self.args.prompts_per_step
@@ -274,6 +300,12 @@ def announce(collector: Collector) -> None:
         say(f"note: {note}")
     if args.engine == "auto" and collector.engine_name != "vllm":
         say("note: vLLM is not installed, so the slower transformers engine samples.")
+    engines = collector.ranks.engine_count
+    if "train" in collector.splits and args.prompts_per_step < engines:
+        say(
+            f"note: a group stays on one engine, so {engines - args.prompts_per_step} of {engines} engines will idle. "
+            "Raise --prompts-per-step or --tensor-parallel."
+        )
     _note_data(args, collector.tasks, collector.splits[0])
     _note_template(args, collector.template)
 

@@ -2,7 +2,8 @@
 
 import bisect
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,20 @@ class EngineConfig:
     cpu_kv_cache_gib: float = 1.0
     kwargs: dict[str, Any] = field(default_factory=dict)  # The user's own, for vLLM.
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    lora_rank: int = 0
+
+    @property
+    def rounds_adapter_away(self) -> bool:
+        """Merged into bf16 weights, most of an early LoRA update is lost. In fp32 nothing is."""
+        return self.lora_rank > 0 and self.dtype != torch.float32
+
+
+@dataclass
+class Adapter:
+    """A LoRA adapter, for an engine that holds it beside the base weights."""
+
+    config: Any  # peft's LoraConfig
+    weights: dict[str, torch.Tensor]  # as `Policy.adapter_weights` gives them
 
 
 class Engine:
@@ -45,11 +60,14 @@ class Engine:
     checkpoint_names = False
     # An engine that says so has a `config`, and its `_load` leaves a `receipt`. Only then are its syncs checked.
     gives_receipts = False
+    takes_adapter = False  # If so, it gets the base weights and then `load_adapter`, in place of merged weights.
     config: EngineConfig
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.version = 0
+        self.prompt_tokens = 0  # Of all finished requests, if the engine has a prefix cache.
+        self.cached_tokens = 0  # How many of those came from that cache.
         self.running: Requests = {}
         self.receipt: WeightFingerprints | None = None  # What the last sync brought.
         self._stamps: dict[int, Stamp] = {}  # `_advance` puts here what it really ran, for each request that finishes.
@@ -83,6 +101,10 @@ class Engine:
         self._load(weights)
         self._reset()
         self.version = version
+
+    def load_adapter(self, adapter: Adapter) -> None:
+        """Sample with this adapter from now on. Call it after `load_weights`, which leaves the cache empty."""
+        raise NotImplementedError
 
     def sleep(self) -> None:
         """Give the GPU's memory to the trainer, until `load_weights`."""
@@ -158,9 +180,25 @@ class Handover:
             check.sync_after_trials(self._engine, self._weights, sync)
         else:
             sync(self._weights())
+        if self._gives_adapter:
+            self._sync_adapter()
         self._is_first_sync = False
 
+    @property
+    def _gives_adapter(self) -> bool:
+        return bool(self._policy.lora) and self._engine.takes_adapter
+
+    def _sync_adapter(self) -> None:
+        assert self._policy.lora
+        adapter = Adapter(self._policy.lora.config, self._policy.adapter_weights())
+        if self._is_first_sync:
+            trial = replace(adapter, weights=check.clearly_changed_adapter(adapter.weights))
+            check.check_adapter_shows(self._engine, partial(self._engine.load_adapter, trial))
+        self._engine.load_adapter(adapter)
+
     def _weights(self) -> Weights:
+        if self._gives_adapter:
+            return self._policy.full_weights(self._dtype, self._engine.checkpoint_names, merged=False)
         return self._policy.full_weights(self._dtype, self._engine.checkpoint_names)
 
 

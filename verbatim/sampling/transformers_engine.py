@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from episode import Request
 from verbatim.check import Stamp, WeightFingerprints
 from verbatim.model_files import auto_class, load_config, load_tokenizer, tower_names
 from verbatim.ranks import Ranks
-from verbatim.sampling.engine import Engine, EngineConfig, Requests, Samples, Weights, has_just_stopped
+from verbatim.sampling.engine import Adapter, Engine, EngineConfig, Requests, Samples, Weights, has_just_stopped
 
 
 @dataclass
@@ -43,6 +44,8 @@ class TransformersEngine(Engine):
         super().__init__(ranks)
         self.config = config
         self.device = ranks.device
+        self.takes_adapter = config.rounds_adapter_away
+        self._adapter_hooks = ExitStack()
         # The default attention leaves out soft-capping, which Gemma 2 has.
         is_capped = getattr(load_config(config.model).get_text_config(), "attn_logit_softcapping", None)
         attention = "eager" if is_capped else None
@@ -151,6 +154,7 @@ class TransformersEngine(Engine):
         return bool(stop_strings) and has_just_stopped(self.tokenizer, row.sampled_ids, stop_strings)
 
     def _load(self, weights: Weights) -> None:
+        self._adapter_hooks.close()
         own = self.model.to(self.device).state_dict()
         self.receipt = WeightFingerprints(self.config.dtype)
         for name, tensor in weights:
@@ -163,6 +167,16 @@ class TransformersEngine(Engine):
             if tensor.data_ptr() not in loaded and not name.startswith(towers):
                 self.receipt.unloaded.append(name)
 
+    def load_adapter(self, adapter: Adapter) -> None:
+        self._adapter_hooks.close()
+        scale = adapter.config.lora_alpha / adapter.config.r
+        for name, weight in adapter.weights.items():
+            if name.endswith(".lora_A.weight"):
+                a = weight.to(self.device, self.config.dtype)
+                b = adapter.weights[name.replace(".lora_A.", ".lora_B.")].to(a)
+                layer = self.model.get_submodule(name.removeprefix("base_model.model.").removesuffix(".lora_A.weight"))
+                self._adapter_hooks.enter_context(layer.register_forward_hook(partial(_with_adapter, a, b, scale)))
+
     def _reset(self) -> None:
         super()._reset()
         self.waiting.clear()
@@ -171,6 +185,10 @@ class TransformersEngine(Engine):
 
     def sleep(self) -> None:
         self.model.cpu()
+
+
+def _with_adapter(a: torch.Tensor, b: torch.Tensor, scale: float, layer: Any, inputs: Any, output: Any) -> torch.Tensor:
+    return output + inputs[0] @ a.T @ b.T * scale
 
 
 def _pad_on_left(prompts: list[list[int]], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:

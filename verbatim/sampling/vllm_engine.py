@@ -1,20 +1,26 @@
 """Sampling with vLLM, in the trainer's own process."""
 
 import gc
+import itertools
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
 from episode import Request
 from verbatim.check import Stamp, WeightFingerprints
+from verbatim.console import say
 from verbatim.model_files import StoredLayout, load_tokenizer
 from verbatim.ranks import Ranks
-from verbatim.sampling.engine import Engine, EngineConfig, Requests, Samples, Weights, has_just_stopped
-from verbatim.sampling.vllm_start import start_llm, takes_images
+from verbatim.sampling.engine import Adapter, Engine, EngineConfig, Requests, Samples, Weights, has_just_stopped
+from verbatim.sampling.vllm_start import start_llm, takes_adapter, takes_images
 from verbatim.user_error import UserError
+
+_SMALL_PARAMETER = 2**18  # numbers
 
 
 class VllmEngine(Engine):
@@ -31,6 +37,15 @@ class VllmEngine(Engine):
         self._temperatures: dict[int, float] = {}  # Of the running requests, as vLLM holds them.
         self._image_hashes: dict[int, list[str]] = {}  # Likewise.
         self._ever_loaded: set[str] = set()
+        self._small_parameters: dict[str, torch.Tensor] = {}  # On the host, while it sleeps.
+        self._adapter: Any = None  # vLLM's LoRARequest
+        self._adapter_numbers = itertools.count(1)
+        self.takes_adapter = takes_adapter(config)
+        if config.rounds_adapter_away and not self.takes_adapter:
+            say(
+                "note: vLLM gets this model's LoRA merged into bf16 weights, which rounds away most of an early "
+                "update. The sampler then lags the trainer, which --correction makes up for."
+            )
         self.llm = start_llm(config, ranks)
 
     def _advance(self, requests: Requests) -> Samples:
@@ -39,7 +54,9 @@ class VllmEngine(Engine):
             if request.images:
                 prompt = self._images.prompt(request)
             parameters = self._sampling_parameters(request)
-            internal_id = self.llm.llm_engine.add_request(str(request_id), prompt, parameters)
+            internal_id = self.llm.llm_engine.add_request(
+                str(request_id), prompt, parameters, lora_request=self._adapter
+            )
             if request.images:
                 self._image_hashes[request_id] = self._images.in_use(internal_id)
             self._temperatures[request_id] = parameters.temperature
@@ -50,6 +67,8 @@ class VllmEngine(Engine):
         for output in outputs:
             if output.finished:
                 request_id = int(output.request_id)
+                self.prompt_tokens += len(output.prompt_token_ids)
+                self.cached_tokens += output.num_cached_tokens or 0
                 sample = output.outputs[0]
                 logprobs = sample.logprobs.logprobs
                 assert sample.logprobs.token_ids == list(sample.token_ids)
@@ -138,10 +157,28 @@ class VllmEngine(Engine):
     def _load(self, weights: Weights) -> None:
         # The KV cache wakes last, which leaves its memory free for the tensors in transit.
         self._wake("weights")
+        for name, parameter in self._parameters():
+            if name in self._small_parameters:
+                parameter.data.copy_(self._small_parameters.pop(name))
+        self._adapter = None  # A reload makes vLLM forget it.
         self.receipt = WeightFingerprints(self.config.dtype)
         self.receipt.unloaded = self._reload(self.receipt.noting(weights))
         self._wake("kv_cache")
         self.asleep = False
+
+    def load_adapter(self, adapter: Adapter) -> None:
+        """vLLM reads an adapter only from files. It holds one, so each takes the place of the one before."""
+        from vllm.lora.request import LoRARequest
+
+        number = next(self._adapter_numbers)
+        with tempfile.TemporaryDirectory() as folder:
+            save_file(adapter.weights, f"{folder}/adapter_model.safetensors")
+            adapter.config.save_pretrained(folder)
+            self._adapter = LoRARequest(f"adapter-{number}", number, folder)
+            self.llm.llm_engine.add_lora(self._adapter)
+
+    def _parameters(self) -> list[tuple[str, torch.Tensor]]:
+        return self.llm.apply_model(lambda model: list(model.named_parameters()))[0]
 
     def _reload(self, weights: Weights) -> list[str]:
         """Load the weights. Returns the parameters that vLLM loaded in some earlier sync, and not in this one."""
@@ -178,6 +215,10 @@ class VllmEngine(Engine):
 
     def sleep(self) -> None:
         if self.on_gpu and not self.asleep:
+            # A sync writes only what the trainer has. vLLM adds parameters of its own, such as scales, which are small.
+            for name, parameter in self._parameters():
+                if parameter.numel() <= _SMALL_PARAMETER:
+                    self._small_parameters[name] = parameter.detach().to("cpu", copy=True)
             self.llm.sleep(level=2)  # This drops the weights as well, since the trainer has them.
             self.asleep = True
 

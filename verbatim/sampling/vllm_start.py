@@ -224,6 +224,9 @@ def _check_known(name: str) -> None:
 # ---- The arguments that vLLM starts with ----
 
 _LFM2_TYPES = ("lfm2", "lfm2_moe")
+_ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM makes room for one of these.
+# In these, vLLM adapts every layer that the trainer does. It might leave out a router or a recurrent layer.
+_ADAPTER_TYPES = ("llama", "mistral", "qwen2", "qwen3", "granite", "gemma2", "gemma3_text")
 
 
 def llm_options(config: EngineConfig, ranks: Ranks) -> dict[str, Any]:
@@ -245,12 +248,20 @@ def llm_options(config: EngineConfig, ranks: Ranks) -> dict[str, Any]:
     }
     if takes_images(config):
         required |= _image_options(config, ranks)
+    if takes_adapter(config):
+        rank = min(rank for rank in _ADAPTER_RANKS if rank >= config.lora_rank)
+        required |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": 1}
     if ranks.device.type == "cuda":
         for_device = _gpu_options(config, _is_recurrent(required))
     else:
         _check_cpu_can_run(config, text_config)
         for_device = _cpu_options(config, text_config.model_type, _is_recurrent(required))
     return required | for_device | {"use_tqdm_on_load": False} | config.kwargs
+
+
+def takes_adapter(config: EngineConfig) -> bool:
+    can_adapt = load_config(config.model).model_type in _ADAPTER_TYPES and config.lora_rank <= max(_ADAPTER_RANKS)
+    return config.rounds_adapter_away and can_adapt
 
 
 def takes_images(config: EngineConfig) -> bool:

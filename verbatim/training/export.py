@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
-from verbatim.model_files import write_weights
+from verbatim.model_files import StoredLayout, write_weights
 from verbatim.run.folder import make_empty_folder, replace_folder
 from verbatim.user_error import UserError, first_line
 
@@ -67,7 +67,10 @@ def export(folder: Path, policy: "Policy", template: Any, base_model: str) -> No
 
 
 def _gathered_weights(policy: "Policy") -> Iterator[tuple[str, "Tensor"]]:
+    base = StoredLayout(policy.config.folder) if policy.lora and policy.ranks.is_main else None
     for name, tensor in policy.full_weights():
+        if base:  # Under LoRA the trainer holds the base in its compute dtype, and the files may be more precise.
+            tensor = base.unrounded(name, tensor, policy.config.dtype)
         is_finite = bool(tensor.isfinite().all())
         yield name, tensor
         # While rank 0 writes a file, the others wait here, on the host. In the next gather they would wait inside

@@ -35,6 +35,8 @@ class Lora:
         for name, module in model.named_modules():
             if isinstance(module, LoraLayer):
                 self.layers[name] = module
+                module.lora_A.float()  # peft gives them the dtype of the frozen weights.
+                module.lora_B.float()
 
     def initial_weights(self, seed: int) -> Iterator[tuple[nn.Module, torch.Tensor]]:
         """peft's own start, drawn alike on every rank: A at random and B zero."""

@@ -19,21 +19,25 @@ from verbatim.ranks import Ranks
 from verbatim.user_error import UserError
 
 _HOST = torch.device("cpu")
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _SET_EACH_STEP = ("params", "lr", "weight_decay", "follows_weight_decay")
 
 
 class ManagedOptimizer:
     """What `make_optimizer` has `made` for one model. `weights` are by their names in a checkpoint."""
 
-    def __init__(self, made: Any, weights: dict[str, Any], ranks: Ranks) -> None:
+    def __init__(self, made: Any, weights: dict[str, Any], ranks: Ranks, moments_on_host: bool = False) -> None:
         self.made = made
+        self._moments_on_host = moments_on_host
         self._weights = weights
         self._ranks = ranks
         self._offloaded: set[tuple[str, str]] = set()  # Each is a name from `_states`, and a key of that state.
         self._first_groups = [dict(group) for group in self._groups()]
         self._warn_of_surprises()
         for optimizer in self._optimizers():
-            _allocate_moments(optimizer)
+            if moments_on_host and type(optimizer) is not torch.optim.AdamW:
+                raise UserError("--offload-optimizer works only with AdamW. Pass --offload-optimizer=false.")
+            _allocate_moments(optimizer, moments_on_host)
 
     def step(self, lr: float, weight_decay: float) -> None:
         """A group's rate is `lr` times its `lr_scale`. It gets `weight_decay` unless it has named its own."""
@@ -44,7 +48,10 @@ class ManagedOptimizer:
                 if group.setdefault("follows_weight_decay", is_inherited):
                     group["weight_decay"] = weight_decay
             with _FinishedReductions(), implicit_replication():  # The second lets plain tensors meet sharded ones.
-                optimizer.step()
+                if self._moments_on_host:
+                    _step_weight_by_weight(optimizer)
+                else:
+                    optimizer.step()
 
     def offload(self) -> None:
         for name, state in self._states():
@@ -93,6 +100,8 @@ class ManagedOptimizer:
             for key, form in saved.get(name, {}).items():
                 state.pop(key, None)  # Its memory is needed for the new one.
                 state[key] = _empty(form, like)
+                if self._moments_on_host and key in _MOMENTS:
+                    state[key] = _on_host(state[key])
 
     def _optimizers(self) -> list[torch.optim.Optimizer]:
         return list(self.made) if isinstance(self.made, list | tuple) else [self.made]
@@ -208,14 +217,42 @@ def _empty(form: dict[str, Any], weight: DTensor) -> Any:
     return distributed.zeros(form["shape"], dtype=dtype, device_mesh=weight.device_mesh, placements=placements)
 
 
-def _allocate_moments(optimizer: torch.optim.Optimizer) -> None:
+def _allocate_moments(optimizer: torch.optim.Optimizer, on_host: bool) -> None:
     """AdamW would make its state after the first backward pass. Then a run could fit at step 1 and not at step 2."""
     if type(optimizer) is not torch.optim.AdamW:
         return
     for group in optimizer.param_groups:
         counts_on_device = group["fused"] or group["capturable"]
-        moments = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if group["amsgrad"] else ["exp_avg", "exp_avg_sq"]
+        moments = _MOMENTS if group["amsgrad"] else _MOMENTS[:2]
         for weight in group["params"]:
             state = optimizer.state[weight]
-            state.update({key: torch.zeros_like(weight) for key in moments})
+            for key in moments:
+                state[key] = _on_host(torch.zeros_like(weight)) if on_host else torch.zeros_like(weight)
             state["step"] = torch.zeros((), device=weight.device if counts_on_device else _HOST)
+
+
+def _on_host(moment: Any) -> DTensor:
+    """A copy in pinned memory, to and from which a GPU copies at full speed."""
+    copy = moment.to(_HOST)
+    if moment.is_cuda:
+        copy._local_tensor = copy._local_tensor.pin_memory()
+    return copy
+
+
+@torch.no_grad()
+def _step_weight_by_weight(optimizer: torch.optim.Optimizer) -> None:
+    """AdamW's step, with the moments of one weight at a time on its device. It treats each number on its own."""
+    groups = optimizer.param_groups
+    try:
+        for group in groups:
+            for weight in group["params"]:
+                state = optimizer.state[weight]
+                on_host = {key: state[key] for key in _MOMENTS if key in state}
+                state.update({key: moment.to(weight.device, non_blocking=True) for key, moment in on_host.items()})
+                optimizer.param_groups = [group | {"params": [weight]}]
+                optimizer.step()
+                for key, moment in on_host.items():
+                    moment._local_tensor.copy_(state[key]._local_tensor)
+                state.update(on_host)
+    finally:
+        optimizer.param_groups = groups

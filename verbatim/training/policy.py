@@ -67,6 +67,8 @@ class ShardedModel:
         for tower in model_files.tower_modules(self.model):
             for weight in tower.parameters():
                 weight.data = weight.data.to(config.dtype)
+        if ranks.device.type == "cuda":
+            tree_recurrence.note_missing_kernels(self.model)
         self._own_attention = own_attention(self.model)
         self._images: Any = None  # An ImageBatches, once there are images.
         self.tree_obstacle = self._choose_attention()
@@ -84,7 +86,9 @@ class ShardedModel:
 
     @optimizer.setter
     def optimizer(self, made: Any) -> None:
-        self.managed_optimizer = ManagedOptimizer(made, self._trained_as_stored(), self.ranks)
+        self.managed_optimizer = ManagedOptimizer(
+            made, self._trained_as_stored(), self.ranks, self.config.offload_optimizer
+        )
 
     def _load(self) -> None:
         load_shards(self.model, self.config.folder, self.ranks.device)
@@ -251,7 +255,7 @@ class Policy(ShardedModel):
         seed: int = 0,
         frozen: bool = False,
     ) -> None:
-        stored_dtype = config.dtype if frozen else torch.float32
+        stored_dtype = config.dtype if frozen or lora_rank else torch.float32  # Only trained weights need more.
         model = _empty_language_model(config.folder, stored_dtype)
         if frozen:
             model.requires_grad_(False)
@@ -278,17 +282,17 @@ class Policy(ShardedModel):
             return self.score(turns, token_count)
 
     def full_weights(
-        self, dtype: torch.dtype = torch.float32, checkpoint_names: bool = True
+        self, dtype: torch.dtype = torch.float32, checkpoint_names: bool = True, merged: bool = True
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Whole tensors, gathered one at a time, with LoRA merged in. Every rank must run through all of them.
+        """Whole tensors, gathered one at a time, with LoRA `merged` in. Every rank must run through all of them.
 
         A frozen tower is left out.
         """
         for name, stored in self._language_model_state().items():
             tensor = stored.to(self.ranks.device)
             module = name.removesuffix(".weight")
-            if self.lora and module in self.lora.layers:
-                tensor = self.lora.merged(module, _whole(tensor), *self._lora_factors(module))
+            if merged and self.lora and module in self.lora.layers:
+                tensor = self.lora.merged(module, _whole(tensor).float(), *self._lora_factors(module))
             # Cast first, to gather fewer bytes. Buffers, such as DeepSeek's router bias, keep their precision.
             if isinstance(stored, DTensor):
                 tensor = _whole(tensor.to(dtype))
@@ -403,6 +407,11 @@ def find_obstacle(root: Any, dtype: torch.dtype, device: torch.device) -> str | 
     turns = [Turn(prompt, [first_id, *ids[7:]]) for first_id in first_ids]
     paths = build_paths([(index * _REPLY_TOKENS, turn) for index, turn in enumerate(turns)])
     expected, _ = root(pack(paths[-1:], False, device))  # [reply tokens], of the last branch
+    tolerance = 1e-3
+    if dtype != torch.float32:
+        with tree_attention.rounding_otherwise(model):
+            rounded_otherwise, _ = root(pack(paths[-1:], False, device))
+        tolerance = max(0.5, tree_attention.ROUNDING_MARGIN * float((rounded_otherwise - expected).abs().mean()))
     tree = pack(paths, True, device)
 
     def poison(module: Any, inputs: Any, embeddings: torch.Tensor) -> torch.Tensor:
@@ -416,7 +425,6 @@ def find_obstacle(root: Any, dtype: torch.dtype, device: torch.device) -> str | 
         return obstacles[0]
 
     found = outputs[tree.tokens >= (_BRANCHES - 1) * _REPLY_TOKENS]
-    tolerance = 1e-3 if dtype == torch.float32 else 0.5
     if (found - expected).abs().mean() < tolerance:  # NaN fails this.
         return None
     return "layers that mix tokens outside attention"

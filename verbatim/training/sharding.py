@@ -31,6 +31,7 @@ class ModelConfig:
     offload: bool = False
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     sequence_parallel: int = 1
+    offload_optimizer: bool = False
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace, folder: Path) -> "ModelConfig":
@@ -44,6 +45,7 @@ class ModelConfig:
             offload=args.offload,
             processor_kwargs=args.processor_kwargs,
             sequence_parallel=args.sequence_parallel,
+            offload_optimizer=args.offload_optimizer,
         )
 
 
@@ -68,8 +70,9 @@ def shard(root: Any, mesh: DeviceMesh, config: ModelConfig) -> None:
     for layer in reversed(layers):  # FSDP must shard a module before any module that holds it
         if config.activation_checkpointing:  # transformers' own switch needs train mode, which turns dropout on
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        # On one rank, resharding would only repeat the cast from fp32.
-        fully_shard(layer, mesh=mesh, mp_policy=precision, reshard_after_forward=mesh.size() > 1)
+        # On one rank, resharding would only repeat the cast from fp32. Frozen weights, though, would be held twice.
+        has_frozen = not all(weight.requires_grad for weight in layer.parameters())
+        fully_shard(layer, mesh=mesh, mp_policy=precision, reshard_after_forward=mesh.size() > 1 or has_frozen)
     fully_shard(root, mesh=mesh, mp_policy=precision, reshard_after_forward=False, ignored_params=tower_weights)
 
 

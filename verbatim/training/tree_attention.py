@@ -20,6 +20,7 @@ NAME = "prefix_tree"
 # than the other activations. A longer path is done in blocks of queries, whose weights are computed again.
 SHORT_PATH = 1024
 QUERY_BLOCK = 256
+ROUNDING_MARGIN = 4  # A start-up probe allows this many times the difference that `rounding_otherwise` makes.
 # Many branches on a long path have far more keys than nodes. Above both of these, their keys are gathered a part at
 # a time, and again in the backward pass, so that memory does not grow as branches times depth.
 _MAX_KEYS_PER_NODE = KEYS_PER_BUDGET_TOKEN
@@ -186,6 +187,17 @@ def noting_obstacles() -> Iterator[list[str]]:
         yield obstacles
     finally:
         AttentionInterface.register(NAME, tree_attention)
+
+
+def rounding_otherwise(model: Any) -> Any:
+    """A context in which every other number of the embeddings moves by its last bit, to show what rounding can do."""
+
+    def nudge(module: Any, inputs: Any, embeddings: torch.Tensor) -> torch.Tensor:
+        nudged = embeddings.clone()
+        nudged[..., ::2] *= 1 + torch.finfo(embeddings.dtype).eps
+        return nudged
+
+    return model.get_input_embeddings().register_forward_hook(nudge)
 
 
 def _configured_window(module: Any) -> int | None:

@@ -5,20 +5,24 @@ has for attention, so they are wrapped in place. A call that brings no tree goes
 the kernel from `fla` or `causal_conv1d` if that is installed, and else plain torch.
 """
 
+import importlib.util
 import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 
+from verbatim.console import say
 from verbatim.training.prefix_tree import Branches
 
 CHUNK = 64  # The delta rule works through a sequence this many tokens at a time.
+_STRETCH = 8 * CHUNK
 
 _CONVOLUTION = "causal_conv1d_fn"
 _DELTA_RULE = "torch_chunk_gated_delta_rule"
@@ -253,7 +257,37 @@ def _apply_delta_rule(
         parent_states = [final_states[piece.parent] for piece in call.pieces if piece.parent]
         kwargs["initial_state"] = torch.stack(parent_states) if parent_states else None
         kwargs["output_final_state"] = True
-        output, states = original(query, key, value, g=g, beta=beta, **kwargs)
+        output, states = _in_linear_memory(original, query, key, value, g, beta, **kwargs)
         outputs.append(output.flatten(0, 1))
         final_states.update(zip(call.pieces, states.unbind(), strict=True))
     return torch.cat(outputs).index_select(0, schedule.own_places).unsqueeze(0), None
+
+
+def _in_linear_memory(original: Callable[..., Any], *inputs: torch.Tensor, **kwargs: Any) -> tuple[torch.Tensor, Any]:
+    """The delta rule of [rows, width, ...]. In plain torch, each chunk's backward pass costs as much as the whole row.
+
+    So a row is then computed a stretch at a time, of which only the inputs and the first state are kept.
+    """
+
+    def apply(state: Any, query: Any, key: Any, value: Any, g: Any, beta: Any) -> Any:
+        return original(query, key, value, g=g, beta=beta, **kwargs | {"initial_state": state})
+
+    state = kwargs["initial_state"]
+    if inputs[0].is_cuda and _has_fast_kernels():
+        return apply(state, *inputs)
+    outputs = []
+    for stretch in zip(*(x.split(_STRETCH, dim=1) for x in inputs), strict=True):
+        output, state = checkpoint(apply, state, *stretch, use_reentrant=False)
+        outputs.append(output)
+    return torch.cat(outputs, dim=1), state
+
+
+@cache
+def _has_fast_kernels() -> bool:
+    return importlib.util.find_spec("fla") is not None
+
+
+def note_missing_kernels(model: Any) -> None:
+    """For a GPU, where transformers would fall back on plain torch in silence."""
+    if "linear_attention" in served_layers(model) and not _has_fast_kernels():
+        say("note: the model's gated-delta layers run in plain torch, which is slow. Run: pip install fla-core")

@@ -1,0 +1,257 @@
+"""Count what the real trainer holds in a step at full size, on fake tensors, and compare that with --plan.
+
+    python scripts/count_memory.py             # all rows
+    python scripts/count_memory.py --rows 1 2
+
+It needs no GPU and downloads nothing. It plays one rank, and counts the bytes of all live tensors after each
+operation. CUDA's own memory, a kernel's work space and the allocator's fragments are not in that count.
+"""
+
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from transformers import AutoConfig
+
+import train_grpo
+from episode import Turn
+from verbatim.model_files import quiet_libraries
+from verbatim.ranks import Ranks
+from verbatim.run import plan, shared_flags
+from verbatim.training import heads, optimizer, policy, tree_attention
+from verbatim.training.memory import GIB, most_nodes
+from verbatim.training.sharding import ModelConfig
+from verbatim.user_error import run_script
+
+_DENSE_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "tie_word_embeddings")
+_DENSE = {
+    "1.7B": (28, 2048, 6144, 16, True),
+    "4B": (36, 2560, 9728, 32, True),
+    "8B": (36, 4096, 12288, 32, False),
+    "32B": (64, 5120, 25600, 64, False),
+}
+QWEN3: dict[str, dict[str, Any]] = {
+    name: dict(zip(_DENSE_SIZES, sizes, strict=True), model_type="qwen3", num_key_value_heads=8)
+    for name, sizes in _DENSE.items()
+}
+QWEN3["30B-A3B"] = dict(
+    model_type="qwen3_moe",
+    num_hidden_layers=48,
+    hidden_size=2048,
+    num_attention_heads=32,
+    num_key_value_heads=4,
+    moe_intermediate_size=768,
+    num_experts=128,
+    num_experts_per_tok=8,
+)
+# Each has a model, a rank for LoRA, GPUs and a context.
+ROWS = [
+    ("1.7B", 0, "1x80", 32768),
+    ("4B", 32, "1x24", 4096),
+    ("8B", 32, "1x80", 32768),
+    ("8B", 0, "8x80", 131072),
+    ("30B-A3B", 0, "8x80", 32768),
+    ("32B", 0, "8x80", 16384),
+]
+_BRANCHES = 8
+_TOLERANCE = 0.1
+
+
+class _Counter(TorchDispatchMode):
+    """Runs what is in floating point on fake tensors, and counts their storage. Ids and indices stay real."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._sizes: dict[int, int] = {}  # By storage.
+        self._on_host: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.live = 0
+        self.peak = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # DTensor then calls this again with its local tensors.
+        kwargs = kwargs or {}
+        inputs = [leaf for leaf in tree_leaves([args, kwargs]) if isinstance(leaf, torch.Tensor)]
+        fakes = [tensor for tensor in inputs if isinstance(tensor, FakeTensor)]
+        if torch._guards.active_fake_mode() or any(tensor.fake_mode is not self._fake_mode for tensor in fakes):
+            return operation(*args, **kwargs)  # DTensor works out shapes with fake tensors of its own.
+        if fakes and operation is torch.ops.aten._local_scalar_dense.default:
+            return 1.0
+        usual_dtype = torch.int64 if "arange" in str(operation) else torch.float32
+        dtype = kwargs.get("dtype") or (inputs[0].dtype if inputs else usual_dtype)
+        if not fakes and not dtype.is_floating_point:
+            return operation(*args, **kwargs)
+        with self._fake_mode:
+            result = operation(*args, **kwargs)
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, FakeTensor) and leaf.device.type != "meta":
+                self.note(leaf.untyped_storage())
+        return result
+
+    def note(self, storage: Any) -> None:
+        if id(storage) not in self._sizes:
+            weakref.finalize(storage, self._free, id(storage))
+        size = 0 if storage in self._on_host else storage.nbytes()
+        self.live += size - self._sizes.get(id(storage), 0)
+        self._sizes[id(storage)] = size
+        self.peak = max(self.peak, self.live)
+
+    def on_host(self, moment: Any) -> Any:
+        storage = moment._local_tensor.untyped_storage()
+        self._on_host.add(storage)
+        self.note(storage)
+        return moment
+
+    def _free(self, key: int) -> None:
+        self.live -= self._sizes.pop(key)
+
+
+class _OneOfMany(Ranks):
+    """Rank 0, whose collectives move nothing."""
+
+    def __init__(self, count: int) -> None:
+        import torch.distributed._tools.fake_collectives  # This teaches fake tensors the collectives.
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+        self.rank = 0
+        self.count = self.per_node = count
+        self.device = torch.device("cpu")
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value] * self.count
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+
+def _uncounted(function: Any) -> Any:
+    def call(*arguments: Any) -> Any:
+        with _disable_current_modes():
+            return function(*arguments)
+
+    return call
+
+
+@contextmanager
+def _as_on_a_gpu(counter: _Counter) -> Iterator[None]:
+    """Take the GPU's branches, and leave out what needs real numbers: the weights, and the start-up probe."""
+    resize = torch.UntypedStorage.resize_
+
+    def noted_resize(storage: Any, size: int) -> None:
+        resize(storage, size)  # This is how FSDP frees and gathers a weight.
+        counter.note(storage)
+
+    def allocate(model: Any, folder: Path, device: torch.device) -> None:
+        made: dict[Any, Any] = {}  # Tied weights stay tied.
+        for module in model.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if weight not in made:
+                    made[weight] = torch.nn.Parameter(torch.empty_like(weight, device=device))
+                setattr(module, name, made[weight])
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+
+    with (
+        # peft moves weights in a way that fake tensors do not allow. They are all on the meta device until then.
+        mock.patch.object(policy, "_empty_language_model", _uncounted(policy._empty_language_model)),
+        mock.patch.object(policy, "Lora", _uncounted(policy.Lora)),
+        mock.patch.object(torch.UntypedStorage, "resize_", noted_resize),
+        mock.patch.object(policy, "load_shards", allocate),
+        mock.patch.object(policy, "find_obstacle", lambda *_: None),
+        mock.patch.object(optimizer, "_on_host", counter.on_host),
+        mock.patch.object(tree_attention, "_has_flash_kernel", lambda *_: True),
+        mock.patch.object(heads, "CPU_BLOCK_BYTES", 512 * 4 * 151936),
+    ):
+        yield
+
+
+def fullest_turns(micro_batch_tokens: int, context: int, micro_batches: int) -> list[tuple[int, Turn]]:
+    """Trees that each fill a micro-batch: a path of full length, and branches that leave it near its end."""
+    nodes = most_nodes(micro_batch_tokens, context)
+    branch = min((nodes - context) // (_BRANCHES - 1), context - 1)
+    turns = []
+    for tree in range(micro_batches):
+        trunk = [tree] * (context - branch)
+        turns.append(Turn([tree], [*trunk[1:], *[100] * branch]))
+        turns += [Turn(trunk, [101 + number] * branch) for number in range(_BRANCHES - 1) if branch]
+    starts = [0]
+    for turn in turns:
+        starts.append(starts[-1] + turn.sampled_count)
+    return list(zip(starts, turns, strict=False))
+
+
+def count(folder: Path, planned: plan.Plan, lora_rank: int) -> int:
+    """The most bytes that a step of two micro-batches holds."""
+    settings = asdict(planned.settings)
+    del settings["tensor_parallel"], settings["gpu_memory_fraction"]
+    config = ModelConfig(folder, torch.bfloat16, **settings)
+    turns = fullest_turns(config.micro_batch_tokens, planned.job.context, 2 * planned.gpus // config.sequence_parallel)
+    ranks = _OneOfMany(planned.gpus)
+    mesh = ranks.mesh()
+    counter = _Counter()
+    try:
+        with _as_on_a_gpu(counter), mock.patch.object(ranks, "mesh", lambda _: mesh), counter:
+            trainer = policy.Policy(config, ranks, lora_rank=lora_rank)
+            trainer.score(turns, sum(turn.sampled_count for _, turn in turns), lambda logprobs, *_: logprobs.sum())
+            trainer.step(lr=1e-6)
+    finally:
+        dist.destroy_process_group()
+    return counter.peak
+
+
+def plan_of(folder: Path, shape: dict[str, Any], flags: list[str]) -> plan.Plan:
+    """Write a config of this shape into `folder`, and plan a run of it."""
+    AutoConfig.for_model(**shape, head_dim=128, vocab_size=151936, max_position_embeddings=131072).save_pretrained(
+        folder
+    )
+    args = train_grpo.parse(None, ["--model", str(folder), *flags])
+    gpus, gib = args.plan
+    return plan.choose(plan.Job.from_flags(args, has_critic=False), args, gpus, gpus, gib * GIB)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = shared_flags.make_parser(__doc__)
+    numbers = range(1, len(ROWS) + 1)
+    parser.add_argument("--rows", type=int, nargs="+", choices=numbers, default=list(numbers), help="Which to count.")
+    parser.add_argument(
+        "--layers", type=shared_flags.COUNT, help="Cut each model to this many layers, which is quicker."
+    )
+    args = parser.parse_args(argv)
+    quiet_libraries()
+    status = 0
+    for number in args.rows:
+        name, lora_rank, gpus, context = ROWS[number - 1]
+        shape = QWEN3[name] | {"num_hidden_layers": args.layers or QWEN3[name]["num_hidden_layers"]}
+        flags = f"--plan {gpus} --lora-rank {lora_rank} --max-context-tokens {context}".split()
+        with tempfile.TemporaryDirectory() as folder:
+            planned = plan_of(Path(folder), shape, flags)
+            counted = count(Path(folder), planned, lora_rank)
+        expected = planned.phases["update"]
+        print(
+            f"{name}, {' '.join(flags)}: planned {expected / GIB:.1f} GiB, counted {counted / GIB:.1f}. "
+            f"The cache holds {planned.cached_episodes:.1f} episodes. {planned.settings}",
+            flush=True,
+        )
+        if planned.shortfall or abs(expected - counted) > _TOLERANCE * counted:
+            status = 1
+    return status
+
+
+if __name__ == "__main__":
+    run_script(main)
