@@ -14,7 +14,7 @@ from verbatim.hardware import compute_dtype
 from verbatim.model_files import context_limit, fetch_config, load_config
 from verbatim.ranks import Ranks
 from verbatim.run.shared_flags import completed, is_left_open
-from verbatim.training.memory import FAMILIES, GIB, Held, Settings, Shape, settings_of
+from verbatim.training.memory import FAMILIES, GIB, Held, MemorySettings, Shape, settings_of
 from verbatim.training.sequence_parallel import check_size, sizes_that_work
 from verbatim.user_error import UserError
 from verbatim.workers.loading import in_start_folder
@@ -79,7 +79,7 @@ class Plan:
     """A job with its settings on some GPUs. Sizes are in bytes, on each GPU."""
 
     job: Job
-    settings: Settings
+    settings: MemorySettings
     gpus: int
     per_node: int
     capacity: float

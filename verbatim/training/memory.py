@@ -72,7 +72,7 @@ def _count(module: nn.Module) -> int:
 
 
 @dataclass(frozen=True)
-class Settings:
+class MemorySettings:
     """The flags that decide how much memory a run takes, and not what it learns."""
 
     micro_batch_tokens: int
@@ -98,11 +98,11 @@ class Held:
             return cls(shape, frozen=shape.weights, trained=lora_rank * shape.adapter_weights_per_rank)
         return cls(shape, frozen=0, trained=shape.weights)
 
-    def resting_bytes(self, settings: Settings, shards: int) -> float:
+    def resting_bytes(self, settings: MemorySettings, shards: int) -> float:
         """Its frozen weights in bf16, and its trained ones in fp32 with AdamW's two moments."""
         return (2 * self.frozen + self.trained * (4 if settings.offload_optimizer else 12)) / shards
 
-    def working_bytes(self, settings: Settings, shards: int, context: int) -> float:
+    def working_bytes(self, settings: MemorySettings, shards: int, context: int) -> float:
         """The most that its passes and its step add to that, in a later micro-batch, when gradients exist."""
         shape = self.shape
         nodes = most_nodes(settings.micro_batch_tokens, context) / settings.sequence_parallel
@@ -137,5 +137,5 @@ def most_nodes(micro_batch_tokens: int, context: int) -> int:
     return context + max(micro_batch_tokens // 2, context // 4)
 
 
-def settings_of(args: argparse.Namespace) -> Settings:
-    return Settings(**{name: getattr(args, name) for name in Settings.__annotations__})
+def settings_of(args: argparse.Namespace) -> MemorySettings:
+    return MemorySettings(**{name: getattr(args, name) for name in MemorySettings.__annotations__})
