@@ -1,21 +1,17 @@
 """--plan, and the settings that a start on GPUs takes from it."""
 
 import re
-import sys
 from types import SimpleNamespace
 
+import count_memory
 import pytest
 import runs
 import torch
-from tiny import ROOT
 from transformers import AutoConfig
 
 import train_grpo
 import train_sft
 from verbatim.run.plan import settle_memory_flags
-
-sys.path.insert(0, str(ROOT / "scripts"))
-import count_memory
 
 
 @pytest.fixture
