@@ -322,7 +322,7 @@ def add_optimizer_flags(parser: Parser, lr: float) -> None:
     add("--lora-alpha", type=POSITIVE, default=32.0,
         help="The adapters are scaled by this, divided by their rank.")
 
-    add = parser.add_argument_group("memory", "On GPUs, the plan chooses those that are not given, as --plan shows.").add_argument
+    add = parser.add_argument_group("memory", "On GPUs, the plan chooses those that are not given.").add_argument
     add("--micro-batch-tokens", type=COUNT, default=4096,
         help="The most tokens in one forward pass. A longer sequence is still computed whole.")
     add("--activation-checkpointing", action="store_true",
