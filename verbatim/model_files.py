@@ -530,10 +530,10 @@ class StoredLayout:
         if name not in self._files or dtype.itemsize == 4:
             return tensor
         with safe_open(self._files[name], "pt") as opened:
-            stored = opened.get_tensor(name).to(tensor.device)
+            stored = opened.get_tensor(name).to(tensor)
         if stored.equal(tensor):  # It was never rounded, as a buffer is not.
             return tensor
-        return tensor + (stored.float() - stored.to(dtype).float())
+        return tensor + (stored - stored.to(dtype))
 
     def tensors_beside(self, names: list[str]) -> Iterator[tuple[str, "torch.Tensor"]]:
         """The stored tensors of every part of the model to which none of `names` belongs."""

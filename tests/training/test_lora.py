@@ -34,6 +34,7 @@ def test_an_export_has_the_precision_of_the_base_models_files(tiny_model, tmp_pa
             weight = name.removeprefix("base_model.model.").replace(".lora_B", "")
             expected[weight] += b @ adapter[name.replace("lora_B", "lora_A")]
     torch.testing.assert_close(runs.weights(tmp_path / "model"), expected, atol=1e-7, rtol=0)
+    assert json.loads((tmp_path / "model" / "config.json").read_text())["dtype"] == "float32"
 
 
 def first_logprobs(engine):

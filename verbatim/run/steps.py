@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
-
 from episode import Episode
 from verbatim.console import say
 from verbatim.hardware import measuring_gpu, peak_memory
@@ -93,7 +91,9 @@ class Steps:
         try:
             with timed(self._measured, phase), measuring_gpu(self._measured, phase):
                 yield
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if "out of memory" not in str(error):  # vLLM's own allocator does not raise torch's class for it.
+                raise
             advice = _TRAINER_SAVINGS if phase == "update" else _ENGINE_SAVINGS
             raise UserError(f"out of memory in the {phase}: {first_line(error)}\nTry {advice}.") from None
 

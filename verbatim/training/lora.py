@@ -16,8 +16,8 @@ ADAPTER = "default"
 
 
 class Lora:
-    def __init__(self, model: Any, rank: int, alpha: float) -> None:
-        """Add adapters to `model`, and freeze the rest of it."""
+    def __init__(self, model: Any, rank: int, alpha: float, base_dtype: torch.dtype | None = None) -> None:
+        """Add adapters to `model`, and freeze the rest of it in `base_dtype`. Buffers keep their precision."""
         from peft import LoraConfig, inject_adapter_in_model
         from peft.tuners.lora import LoraLayer
 
@@ -35,8 +35,9 @@ class Lora:
         for name, module in model.named_modules():
             if isinstance(module, LoraLayer):
                 self.layers[name] = module
-                module.lora_A.float()  # peft gives them the dtype of the frozen weights.
-                module.lora_B.float()
+        for weight in model.parameters():
+            if not weight.requires_grad:
+                weight.data = weight.data.to(base_dtype or weight.dtype)
 
     def initial_weights(self, seed: int) -> Iterator[tuple[nn.Module, torch.Tensor]]:
         """peft's own start, drawn alike on every rank: A at random and B zero."""

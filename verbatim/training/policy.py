@@ -255,7 +255,7 @@ class Policy(ShardedModel):
         seed: int = 0,
         frozen: bool = False,
     ) -> None:
-        stored_dtype = config.dtype if frozen or lora_rank else torch.float32  # Only trained weights need more.
+        stored_dtype = config.dtype if frozen else torch.float32
         model = _empty_language_model(config.folder, stored_dtype)
         if frozen:
             model.requires_grad_(False)
@@ -263,7 +263,7 @@ class Policy(ShardedModel):
         self.stored_layout = None
         if model_files.is_multimodal(load_config(config.folder)):
             self.stored_layout = model_files.StoredLayout(config.folder)
-        self.lora = Lora(model, lora_rank, lora_alpha) if lora_rank else None
+        self.lora = Lora(model, lora_rank, lora_alpha, config.dtype) if lora_rank else None
         self.seed = seed
         super().__init__(LogprobHead(model, temperature), config, ranks)
         if self.tree_obstacle and not frozen:
