@@ -6,10 +6,9 @@
 It runs random models of real shapes. Each check has processes of its own, so one that fails does not stop the others.
 
     tree    log-probs and gradients on the prefix tree, with flash attention, against plain forward passes
-    train   PPO under FSDP on all GPUs, and then a resume with --offload, which must take the same step
-    vllm    sleep, wake and the sync of weights, if vLLM is installed
-    adapter the same with a LoRA adapter, which vLLM holds beside its weights
-    memory  --plan against the measured peak, with --offload-optimizer, LoRA and --sequence-parallel
+    train   PPO under FSDP on all GPUs, and then a resume with --offload, which must take the same step;
+            then --plan against the measured peak, with --offload-optimizer, LoRA and --sequence-parallel
+    vllm    sleep, wake and the sync of weights, and of a LoRA adapter, if vLLM is installed
     speed   the update on one GPU: tokens a second, share of the matrix-product peak, tree against rows, and memory
 """
 
@@ -27,8 +26,8 @@ from verbatim.model_files import quiet_libraries
 from verbatim.run import shared_flags
 from verbatim.user_error import UserError, run_script
 
-# Whether each runs on all GPUs, or on one.
-_CHECKS = {"tree": False, "train": True, "vllm": True, "adapter": True, "memory": True, "speed": False}
+_CHECKS = {"tree": False, "train": True, "vllm": True, "speed": False}  # Whether it runs on all GPUs, or on one.
+_SECOND_PARTS = {"train": "memory", "vllm": "adapter"}  # Each needs processes of its own.
 _TIMEOUT_SECONDS = 420  # A check that takes this long has hung.
 
 
@@ -83,12 +82,14 @@ def main(argv: list[str] | None = None) -> int:
 
     failed = []
     for check in args.checks:
-        if check in ("vllm", "adapter") and importlib.util.find_spec("vllm") is None:
-            print(f"{check}: skipped, since vLLM is not installed", flush=True)
+        if check == "vllm" and importlib.util.find_spec("vllm") is None:
+            print("vllm: skipped, since vLLM is not installed", flush=True)
             continue
         print(f"{check}: running", flush=True)
         start = time.perf_counter()
         passed = _passes(check, rank_count if _CHECKS[check] else 1)
+        if check in _SECOND_PARTS:
+            passed &= _passes(_SECOND_PARTS[check], rank_count)
         print(f"{check}: {'passed' if passed else 'FAILED'} in {time.perf_counter() - start:.0f} s", flush=True)
         if not passed:
             failed.append(check)

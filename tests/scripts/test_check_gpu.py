@@ -9,14 +9,8 @@ import runs
 @pytest.mark.slow
 def test_check_gpu_passes_on_a_cpu():
     output = runs.finish(runs.start(["--device", "cpu"], script="scripts/check_gpu.py"))
-    assert re.findall(r"^(\w+): passed", output, re.MULTILINE) == [
-        "tree",
-        "train",
-        "vllm",
-        "adapter",
-        "memory",
-        "speed",
-    ]
+    assert re.findall(r"^(\w+): passed", output, re.MULTILINE) == ["tree", "train", "vllm", "speed"]
+    assert "With a LoRA adapter in vLLM" in output
 
 
 @pytest.mark.slow
