@@ -87,6 +87,7 @@ HEALTHY = {
 
 @pytest.mark.parametrize("kind", HEALTHY)
 @pytest.mark.parametrize(("engine", "steps"), [("transformers", 2), pytest.param("vllm", 200, marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_a_healthy_run_raises_no_alarm(kind, engine, steps, tiny_model, tmp_path):
     architecture, extra = HEALTHY[kind]
     flags = runs.flags(tiny_model(architecture), tmp_path, *SUBTLE, "--engine", engine, "--steps", steps, *extra)

@@ -130,6 +130,7 @@ def test_an_estimator_that_gives_a_value_for_each_episode_is_refused(tiny_model,
         runs.train(tiny_model(), tmp_path, "--advantage", "mine")
 
 
+@pytest.mark.slow
 def test_a_forked_estimator_cannot_add_a_critic_to_a_run(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setitem(advantages.ESTIMATORS, "mine", advantages.gae)
     monkeypatch.setattr(advantages, "NEED_CRITIC", {"gae", "mine"})
@@ -235,6 +236,7 @@ def test_muon_resumes_to_the_same_bits(rank_count, clone, tiny_model, tmp_path):
 # ---- A flag ----
 
 
+@pytest.mark.slow
 def test_the_new_flag_bounds_advantages_and_an_older_run_resumes(tiny_model, tmp_path, monkeypatch, gradients):
     source = (ROOT / "train_grpo.py").read_text()
     for diff in re.findall(r"```diff\n(.*?)```", PAGE, re.DOTALL):
@@ -279,7 +281,8 @@ def test_the_pages_loop_trains_on_what_it_keeps_and_scores(tiny_model, tmp_path,
     assert_close(gradients[0], expected)
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_a_loop_ends_on_the_scripts_weights_twice_and_off_the_main_thread(engine, tiny_model, tmp_path):
     pytest.importorskip(engine)
     code = f"""
@@ -314,6 +317,7 @@ ThreadPoolExecutor(1).submit(own_loop, flags("/loop", 2)).result()
         ("sample learn sync finish sample", "run.sample", "for step"),
     ],
 )
+@pytest.mark.slow
 def test_calls_in_a_wrong_order_are_refused(calls, came, due, tiny_model, tmp_path):
     run = train_grpo.Run(train_grpo.parse(argv=runs.flags(tiny_model(), tmp_path)))
     with pytest.raises(UserError, match="`with Run.*` is due"):

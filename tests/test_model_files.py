@@ -325,6 +325,7 @@ def test_lora_leaves_the_tower_alone_and_its_adapter_fits_the_whole_model(family
     assert_is_the_policy(AutoModelForImageTextToText.from_pretrained(tmp_path / "model"), tmp_path)
 
 
+@pytest.mark.slow
 def test_tensors_that_transformers_does_not_load_are_exported_too(tmp_path):
     """Qwen3.5 ships a head that drafts tokens for vLLM."""
     model = save_multimodal(tmp_path / "base", "qwen3_5")

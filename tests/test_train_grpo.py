@@ -92,6 +92,7 @@ def test_the_kl_is_to_the_starting_model(where, lora, tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("options", "count"), [([], 1), (["--kl-coef", 1], 2), (["--kl-coef", 1, "--lora-rank", 2], 1)]
 )
+@pytest.mark.slow
 def test_a_reference_is_loaded_only_when_needed(options, count, tiny_model, tmp_path, monkeypatch):
     from verbatim.training import policy
 

@@ -150,6 +150,7 @@ class TiedAfterOneStep(Env):
 
 
 @pytest.mark.parametrize("advantage", ["grpo", "turn_grpo", "reinforce_pp"])
+@pytest.mark.slow
 def test_on_tied_groups_the_kl_in_the_reward_scales_with_its_coefficient(advantage, model, tmp_path):
     norms = {}
     for coefficient in (0.1, 0.001):

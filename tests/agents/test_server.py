@@ -296,6 +296,7 @@ def sleep_for_ever():
 @pytest.mark.parametrize(
     ("limit", "reason"), [({"max_turns": 1}, "max_turns"), ({"max_context_tokens": 64}, "context")]
 )
+@pytest.mark.slow
 def test_an_agent_that_a_limit_has_stopped_has_run_out_however_it_ends(ending, reward, limit, reason):
     def agent(client):
         chat(client)
@@ -315,6 +316,7 @@ def test_an_agent_that_a_limit_has_stopped_has_run_out_however_it_ends(ending, r
         (dict(extra_headers={"Idempotency-Key": "same"}), "timeout"),
     ],
 )
+@pytest.mark.slow
 def test_an_agent_that_retries_for_ever_is_ended(options, reason):
     def retry(client):
         with suppress(openai.AuthenticationError):  # The episode is over.

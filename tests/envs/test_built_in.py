@@ -104,6 +104,7 @@ def test_every_reference_answer_is_accepted(scoring):
     assert total == 1319
 
 
+@pytest.mark.slow
 def test_math_compares_latex_and_its_time_limit_stops_it():
     assert equivalent(r"\frac{1}{2}", r"So $\boxed{0.5}$.", 30) is True
     assert equivalent("x^2", r"\boxed{2x}", 30) is False

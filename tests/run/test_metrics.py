@@ -21,6 +21,7 @@ def test_a_metric_says_how_many_episodes_reported_it():
 
 
 @pytest.mark.parametrize(("env", "steps", "warnings"), [("Tied", 2, 0), ("Tied", 4, 1), ("Noise", 3, 0)])
+@pytest.mark.slow
 def test_three_tied_steps_in_a_row_get_a_warning(env, steps, warnings, tiny_model, tmp_path, capsys):
     train(tiny_model(), tmp_path, "--steps", steps, env=env)
     assert capsys.readouterr().out.count("every group was tied") == warnings

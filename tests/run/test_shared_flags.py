@@ -54,6 +54,7 @@ def sweep_words(values):
     return create_sweep_command_args({"args": {name: {"value": value} for name, value in values.items()}})["args"]
 
 
+@pytest.mark.slow
 def test_every_kind_of_value_parses_as_wandb_writes_it():
     values = dict(max_turns=3, retokenize=False, batched=True, overlong_filter=False, lr=1e-5, mini_batch_prompts=None)
     values |= dict(data=["a.jsonl", "b.jsonl"], data_weights=[3, 1], env_kwargs={"on": True, "x": None}, group_size=4.0)

@@ -129,6 +129,7 @@ def test_a_first_step_that_fails_stops_at_once(outage, tiny_model, tmp_path):
     assert outage.waits == []
 
 
+@pytest.mark.slow
 def test_a_failed_evaluation_is_logged_and_passed_over(outage, whole, tiny_model, tmp_path, capsys):
     outage.down = {0, 3}
     rows = train(tiny_model(), tmp_path, *THREE, "--eval-every", 2)

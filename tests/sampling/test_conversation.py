@@ -51,6 +51,7 @@ def test_a_call_that_the_prefill_began_is_read():
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_rendered_prompt_is_recognised_and_plain_text_is_not(name):
     template = load(name)
     assert template.is_rendered(full_render(template, OPENING))

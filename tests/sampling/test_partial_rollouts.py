@@ -77,6 +77,7 @@ KEEP_ALL = ["--steps", 5, "--save-every", 1, "--keep-checkpoints", 9, "--lr", 3e
 
 
 @pytest.mark.parametrize("bound", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_long_replies_carry_over_and_are_trained_as_often_as_short_ones(bound, tiny_model, tmp_path):
     out = tmp_path / "run"
     rows = train(tiny_model(), out, *KEEP_ALL, "--max-staleness", bound, "--eval-every", 2, "--eval-tasks", 2)
@@ -165,6 +166,7 @@ def test_skipped_episodes_count_among_those_that_have_not_failed(ranks):
     assert len(Sampler(ranks, Engine(ranks), None, 1.0, False, 1).gathered(RankEpisodes(played))) == 5
 
 
+@pytest.mark.slow
 def test_no_episode_of_training_is_alive_during_an_evaluation(tiny_model, tmp_path):
     log = tmp_path / "alive"
     options = ["--steps", 3, "--max-staleness", 2, "--max-running-episodes", 3, "--eval-every", 1, "--eval-tasks", 4]

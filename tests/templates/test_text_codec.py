@@ -60,6 +60,7 @@ def count_characters(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_pieces_give_the_ids_of_the_whole_whatever_the_added_tokens(kind):
     for seed in range(40):
         rng = random.Random(seed)

@@ -85,6 +85,7 @@ def assert_resumes_to_the_same_bits(kind, model, out, ranks):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_state_that_is_made_at_the_first_step_is_resumed(kind, tiny_model, tmp_path, ranks):
     assert_resumes_to_the_same_bits(kind, tiny_model(), tmp_path, ranks)
 

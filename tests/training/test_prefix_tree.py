@@ -88,6 +88,7 @@ def assert_matches_plain_passes(
 
 @pytest.mark.parametrize("budget", [24, 4096])  # 24 cuts each group across micro-batches
 @pytest.mark.parametrize("architecture", ON_TREE + ON_ROWS)
+@pytest.mark.slow
 def test_logprobs_and_gradients_equal_plain_passes(architecture, budget, tiny_model, ranks):
     seed = len(architecture) + budget
     policy, _ = assert_matches_plain_passes(tiny_model(architecture), ranks, seed, micro_batch_tokens=budget)
@@ -95,6 +96,7 @@ def test_logprobs_and_gradients_equal_plain_passes(architecture, budget, tiny_mo
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "gpt2", "gpt_oss"])
+@pytest.mark.slow
 def test_long_paths_are_attended_in_blocks_with_the_same_result(architecture, tiny_model, ranks, monkeypatch):
     monkeypatch.setattr(tree_attention, "SHORT_PATH", 3)
     monkeypatch.setattr(tree_attention, "QUERY_BLOCK", 4)
@@ -104,6 +106,7 @@ def test_long_paths_are_attended_in_blocks_with_the_same_result(architecture, ti
 
 @pytest.mark.parametrize("architecture", ["qwen3_5_text", "qwen3_next", "lfm2", "gpt_oss"])
 @pytest.mark.parametrize("checkpointing", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_forks_on_both_sides_of_a_chunks_edge_equal_plain_passes(architecture, checkpointing, tiny_model, ranks):
     folder = tiny_model(architecture)
     options = dict(make_turns=long_turns, activation_checkpointing=checkpointing)
@@ -326,6 +329,7 @@ def test_a_gated_delta_path_of_several_stretches_has_the_plain_gradient(tiny_mod
     )
 
 
+@pytest.mark.slow
 def test_rounding_alone_keeps_no_model_off_the_tree(tmp_path, ranks, monkeypatch):
     """With such large weights, bf16's rounding moves a log-prob by more than any fixed tolerance would allow."""
     folder = save_model(tmp_path, "llama", initializer_range=1.0, num_hidden_layers=32)

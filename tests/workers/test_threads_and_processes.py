@@ -92,6 +92,7 @@ class RunsAsScore(ToolEnv, Runs):
 
 @pytest.mark.parametrize("env_class", [Runs, RunsAsync, RunsAsScore])
 @pytest.mark.parametrize("loop", ["spin", pytest.param("spin_and_swallow", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_an_endless_loop_stops_after_its_timeout(env_class, loop):
     spinner = Spinner()
     env = env_class(getattr(spinner, loop))
