@@ -33,7 +33,8 @@ from verbatim.model_files import quiet_libraries
 from verbatim.ranks import Ranks
 from verbatim.run import plan, shared_flags
 from verbatim.training import heads, optimizer, policy, tree_attention
-from verbatim.training.memory import GIB, most_nodes
+from verbatim.training.memory import GIB
+from verbatim.training.prefix_tree import most_nodes
 from verbatim.training.sharding import ModelConfig
 from verbatim.user_error import run_script
 

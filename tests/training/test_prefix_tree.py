@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from episode import Turn
 from verbatim.training import heads, tree_attention, tree_recurrence
 from verbatim.training.policy import Critic, Policy
-from verbatim.training.prefix_tree import build_paths, deal, pack
+from verbatim.training.prefix_tree import build_paths, cut, deal, most_nodes, pack
 from verbatim.training.sharding import ModelConfig
 
 RECURRENT = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid", "lfm2", "lfm2_moe"]
@@ -304,6 +304,50 @@ def test_every_token_is_scored_once_in_its_own_context(turns, budget, rank_count
 def test_a_shared_prefix_is_computed_once():
     turns = [Turn([7] * 100, [first, 1, 2]) for first in range(8)]
     assert pack(build_paths(placed(turns)[0]), True, torch.device("cpu")).input_ids.numel() == 100 + 8 * 2
+
+
+def forking_episode(rng, context, turn_count, reasoning, prompt=()):
+    history = [*prompt, *rng.choices(range(1000), k=context - len(prompt))]
+    ends = [max(len(prompt), context * number // turn_count) for number in range(1, turn_count + 1)]
+    return [Turn(history[:end], rng.choices(range(1000), k=reasoning)) for end in ends]
+
+
+def unique_tokens(paths):
+    return sum(path.length - path.shared for path in paths)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_episode_whose_reasoning_is_dropped_is_computed_about_once_at_every_budget(seed):
+    paths = build_paths(placed(forking_episode(random.Random(seed), 30_000, 30, 300))[0])
+    for budget in [1, *range(1024, 65_536, 1024)]:
+        computed = sum(run.tokens for run in cut(paths, budget, True))
+        assert computed <= (1.2 if budget < 20_000 else 1) * unique_tokens(paths), budget
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_larger_budget_never_computes_more_and_no_run_outgrows_the_plan(seed):
+    rng = random.Random(seed)
+    prompt = rng.choices(range(1000), k=rng.choice([5, 700]))
+    turns = []
+    for _ in range(rng.randint(1, 4)):
+        turns += forking_episode(rng, rng.randint(800, 6000), rng.randint(1, 20), rng.randint(2, 900), prompt)
+    paths = build_paths(placed(turns)[0])
+    longest = max(path.length for path in paths)
+    totals = []
+    for budget in sorted([longest - 1, longest, longest + 1, *rng.sample(range(1, 20_000), 12), 10**6]):
+        runs = cut(paths, budget, True)
+        sizes = [pack(run.paths, True, torch.device("cpu")).input_ids.numel() for run in runs]
+        assert sizes == [run.tokens for run in runs]
+        assert max(sizes) <= most_nodes(budget, longest)
+        assert sum(len(path.turns) for run in runs for path in run.paths) == len(turns)
+        totals.append(sum(sizes))
+    assert totals == sorted(totals, reverse=True)
+    assert totals[-1] == unique_tokens(paths)
+
+
+def test_a_cut_falls_between_groups_where_it_can():
+    turns = [Turn([group] * 100, [first] * 11) for group in range(3) for first in range(8)]
+    assert [run.tokens for run in cut(build_paths(placed(turns)[0]), 300, True)] == [180, 180, 180]
 
 
 def test_ranks_get_about_equal_tree_tokens():

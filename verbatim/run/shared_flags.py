@@ -286,7 +286,7 @@ def add_rollout_flags(parser: Parser) -> None:
     add("--gpu-memory-fraction", type=PROBABILITY, default=0.5,
         help="The share of each GPU that vLLM takes while it is awake.")
     add("--cpu-kv-cache-gib", type=POSITIVE, default=1.0,
-        help="The size of vLLM's cache on a CPU, for each rank.")
+        help="The size of the engine's cache on a CPU, for each rank.")
     add("--engine-kwargs", type=json_object, default={}, metavar="JSON",
         help="More arguments for vLLM's LLM class. Those that would make it sample another policy are refused.")
 
@@ -324,7 +324,8 @@ def add_optimizer_flags(parser: Parser, lr: float) -> None:
 
     add = parser.add_argument_group("memory", "On GPUs, the plan chooses those that are not given.").add_argument
     add("--micro-batch-tokens", type=COUNT, default=4096,
-        help="The most tokens in one forward pass. A longer sequence is still computed whole.")
+        help="The most tokens in one forward pass. A longer sequence is still computed whole, and the branches of a "
+             "long one may add up to half as much again.")
     add("--activation-checkpointing", action="store_true",
         help="Save memory by computing each layer again in the backward pass.")
     add("--sequence-parallel", type=COUNT, default=1, metavar="N",

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from verbatim.model_files import load_config
 from verbatim.training.heads import LOGIT_TOKENS
-from verbatim.training.prefix_tree import KEYS_PER_BUDGET_TOKEN
+from verbatim.training.prefix_tree import KEYS_PER_BUDGET_TOKEN, most_nodes
 from verbatim.training.sharding import empty_model
 
 GIB = 2**30
@@ -128,13 +128,6 @@ class Held:
         in_backward += head_gradient + 6 * shape.layer_weights
         at_end = (8 + 4 / shards) * shape.root_weights
         return 4 * self.trained / shards + max(gathered + kept + max(at_head + 2 * head_gradient, in_backward), at_end)
-
-
-def most_nodes(micro_batch_tokens: int, context: int) -> int:
-    """Of a micro-batch. A path over the budget is computed whole, and `prefix_tree.cut` lets branches join it."""
-    if context <= micro_batch_tokens:
-        return micro_batch_tokens
-    return context + max(micro_batch_tokens // 2, context // 4)
 
 
 def settings_of(args: argparse.Namespace) -> MemorySettings:

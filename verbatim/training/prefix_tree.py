@@ -6,10 +6,14 @@ Only compute is shared. Each sampled token stays its own (node, target) pair, wh
 """
 
 import bisect
+import copy
 import math
 import sys
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,10 +24,10 @@ from verbatim.compact import ID_BYTES, CompactIds, count_common, to_bytes, witho
 
 # Attention gathers a copy of each branch's root path. Those keys weigh far less than new tokens, but not nothing.
 KEYS_PER_BUDGET_TOKEN = 8
-# A path over the budget is computed whole in any case, so branches may join it, unless it is so short that
-# computing it again costs little. Attention gathers their keys a part at a time, so only their indices set a limit.
-_LONG_PATH = 512
-_KEYS_PER_LONG_PATH_TOKEN = 128
+# A prefix of this many tokens is worth going over the budget for. A shorter one costs little to compute again.
+_LONG_PREFIX = 512
+# Attention gathers keys a part at a time, so only their indices set a limit. These take 256 MiB.
+_MOST_KEYS = 2**25
 
 PlacedTurn = tuple[int, Turn]  # with the index of its first sampled token among all of the step's
 
@@ -178,63 +182,33 @@ def build_paths(turns: Sequence[PlacedTurn]) -> list[Path]:
 
 
 def cut(paths: list[Path], budget: int, as_tree: bool) -> list[_SizedRun]:
-    """Runs of consecutive paths, with the tokens that each computes.
-
-    A path over the budget is joined by branches that add at most half the budget or a quarter of its own length.
-    """
-    return _cut(paths, budget, as_tree, full_budget=budget)
-
-
-def _cut(paths: list[Path], budget: int, as_tree: bool, full_budget: int) -> list[_SizedRun]:
-    """`cut` with a `budget` that may be below `full_budget`. What may join a long path is lowered in proportion."""
-    runs = []
-    run: list[Path] = []
-    tokens = 0
-    keys = 0  # the total length of the run's paths
-    width = 0  # the length of its longest path
-    for path in paths:
-        length = path.length
-        longest = max(width, length)
-        tokens_in_tree = tokens + length - path.shared
-        tokens_in_rows = longest * (len(run) + 1)
-        tokens_with_path = tokens_in_tree if as_tree else tokens_in_rows
-        if as_tree and longest > full_budget and longest >= _LONG_PATH:
-            allowance = max(full_budget // 2, longest // 4) * budget // max(full_budget, 1)
-            max_tokens = longest + allowance
-            max_keys = longest * _KEYS_PER_LONG_PATH_TOKEN
-        else:
-            max_tokens = budget
-            max_keys = budget * KEYS_PER_BUDGET_TOKEN
-        fits = tokens_with_path <= max_tokens and keys + length <= max_keys
-        if run and fits:
-            run.append(path)
-            tokens = tokens_with_path
-            keys += length
-            width = longest
-            continue
-        if run:
-            runs.append(_SizedRun(tokens, run))
-        run = [path]
-        tokens = keys = width = length
-    if run:
-        runs.append(_SizedRun(tokens, run))
-    return runs
+    """Runs of paths, with the tokens that each computes. On the tree, a larger budget never computes more in all."""
+    cut_within, most = _cutter(paths, budget, as_tree)
+    return cut_within(most)
 
 
 def deal(paths: list[Path], budget: int, as_tree: bool, rank_count: int) -> list[list[list[Path]]]:
     """Each rank's runs: equally many, and about equally large. An empty run is a filler."""
-    rounds = math.ceil(len(cut(paths, budget, as_tree)) / rank_count)
-
-    def needs_no_further_round(smaller_budget: int) -> bool:
-        return len(_cut(paths, smaller_budget, as_tree, budget)) <= rounds * rank_count
-
-    # Ranks wait for each other at every layer, so even out the runs by using the smallest budget that will do.
-    smallest_budget = bisect.bisect_left(range(budget), True, key=needs_no_further_round)
-    largest_first = sorted(_cut(paths, smallest_budget, as_tree, budget), key=lambda run: -run.tokens)
-    runs = [run.paths for run in largest_first]
+    cut_within, most = _cutter(paths, budget, as_tree)
+    sized_runs = cut_within(most)
+    if rank_count > 1:
+        # Ranks wait for each other at every layer, so even out the runs, as far as that needs no further round.
+        places = math.ceil(len(sized_runs) / rank_count) * rank_count
+        smallest = bisect.bisect_left(range(most), True, key=lambda size: len(cut_within(size)) <= places)
+        sized_runs = cut_within(smallest)
+    runs = [run.paths for run in sorted(sized_runs, key=lambda run: -run.tokens)]
     while len(runs) % rank_count:
         runs.append([])
     return [runs[rank::rank_count] for rank in range(rank_count)]
+
+
+def most_nodes(micro_batch_tokens: int, context: int) -> int:
+    """The most nodes of a micro-batch, if the longest path has `context`.
+
+    That path is computed whole in any case. Its branches need room beside it, or each would compute it again.
+    """
+    room_for_branches = max(min(micro_batch_tokens, context) // 2, context // 4)
+    return max(micro_batch_tokens, context + room_for_branches)
 
 
 def pack(run: list[Path], as_tree: bool, device: torch.device) -> MicroBatch:
@@ -312,6 +286,123 @@ def _padded_segments(run: list[Path]) -> list[_Segment]:
         ids = np.pad(path.ids, (0, width - path.length))
         segments.append(_Segment(ids, positions, row * width + positions))
     return segments
+
+
+# ---- Cutting the tree into runs. Each cut computes again what the paths on its two sides share ----
+
+
+def _cutter(paths: list[Path], budget: int, as_tree: bool) -> tuple[Callable[[int], list[_SizedRun]], int]:
+    """A function from the most tokens of a run to the runs, and the most that `budget` allows."""
+    lengths = [path.length for path in paths]
+    if not as_tree:
+        return partial(_cut_rows, paths), budget
+    line = _longest_first(lengths, [path.shared for path in paths])
+    return partial(_cut_tree, paths, line, budget), most_nodes(budget, max(lengths, default=0))
+
+
+def _cut_rows(paths: list[Path], most: int) -> list[_SizedRun]:
+    """Rows of like length go together, since each is padded to the longest."""
+    longest_first = sorted(paths, key=lambda path: -path.length)
+    runs = []
+    start = 0
+    while start < len(paths):
+        width = longest_first[start].length
+        rows = longest_first[start : start + max(1, most // width)]
+        runs.append(_SizedRun(width * len(rows), rows))
+        start += len(rows)
+    return runs
+
+
+class _Line(NamedTuple):
+    """The paths in the order in which they are cut."""
+
+    indices: list[int]  # their places in the depth-first order
+    shared: list[int]  # how many ids each has in common with the one before it in this line
+    lengths: list[int]
+
+
+class _Subtree(NamedTuple):
+    indices: list[int]  # of its paths, with the longest first
+    shared: int  # with the subtree before it
+
+
+def _longest_first(lengths: list[int], shared: list[int]) -> _Line:
+    """A depth-first order that takes the longer way at each fork.
+
+    A long path is then followed by its deepest branches, and those that are left over need only a short part of it.
+    """
+    shared_in_line = [0] * len(lengths)
+    stack: list[_Subtree] = []
+
+    def join_forks_from(depth: int) -> None:
+        while len(stack) > 1 and stack[-1].shared >= depth:
+            right = stack.pop()
+            left = stack.pop()
+            first, second = sorted((left.indices, right.indices), key=lambda indices: -lengths[indices[0]])
+            shared_in_line[second[0]] = right.shared
+            first += second
+            stack.append(_Subtree(first, left.shared))
+
+    for index, depth in enumerate(shared):
+        join_forks_from(depth)
+        stack.append(_Subtree([index], depth))
+    join_forks_from(0)
+    indices = stack[0].indices if stack else []
+    return _Line(indices, [shared_in_line[index] for index in indices], [lengths[index] for index in indices])
+
+
+def _cut_tree(paths: list[Path], line: _Line, budget: int, most: int) -> list[_SizedRun]:
+    shared = np.array([path.shared for path in paths])
+    runs = []
+    for start, end in _cheapest_stretches(line, min(budget, most), most):
+        indices = sorted(line.indices[start:end])
+        run = [paths[indices[0]]]
+        for before, index in pairwise(indices):
+            path = paths[index]
+            if index > before + 1:  # Its neighbour has gone to another run.
+                path = copy.copy(path)
+                path.shared = int(shared[before + 1 : index + 1].min())
+            run.append(path)
+        runs.append(_SizedRun(sum(line.lengths[start:end]) - sum(line.shared[start + 1 : end]), run))
+    return runs
+
+
+def _cheapest_stretches(line: _Line, budget: int, most: int) -> list[tuple[int, int]]:
+    """The division of the line that computes the fewest tokens again, and of those the one with the fewest runs.
+
+    A stretch has up to `budget` nodes, or up to `most` if all of its paths share a long prefix.
+    """
+    keys = [0, *accumulate(line.lengths)]
+    saved = [0, *accumulate(line.shared)]
+    last_short_prefix = 0
+
+    def fits(start: int, end: int) -> bool:
+        own_keys = keys[end] - keys[start]
+        nodes = own_keys - (saved[end] - saved[start + 1])
+        limit = most if start >= last_short_prefix else budget
+        return end == start + 1 or (nodes <= limit and own_keys <= _MOST_KEYS)
+
+    cost = (0, 0)  # the tokens computed again and the runs, of the best division of the paths so far
+    starts: deque[tuple[tuple[int, int], int]] = deque()  # where its last run could start, cheapest first
+    best_start = []  # of the run that ends with each path
+    for place, shared in enumerate(line.shared):
+        if shared < _LONG_PREFIX:
+            last_short_prefix = place
+        cost_from_here = (cost[0] + shared, cost[1] + 1)
+        while starts and starts[-1][0] >= cost_from_here:
+            starts.pop()
+        starts.append((cost_from_here, place))
+        while not fits(starts[0][1], place + 1):
+            starts.popleft()
+        cost, start = starts[0]
+        best_start.append(start)
+
+    stretches = []
+    end = len(best_start)
+    while end:
+        stretches.append((best_start[end - 1], end))
+        end = best_start[end - 1]
+    return stretches[::-1]
 
 
 # ---- Sorting a step's turns by their ids, at a cost that grows with what each adds and not with its whole prompt ----
