@@ -9,12 +9,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from episode import Request
 from verbatim.check import Stamp, WeightFingerprints
 from verbatim.model_files import auto_class, load_config, load_tokenizer, tower_names
 from verbatim.ranks import Ranks
 from verbatim.sampling.engine import Adapter, Engine, EngineConfig, Requests, Samples, Weights, has_just_stopped
+from verbatim.sampling.prefix_cache import PrefixCache, holds_only_keys_and_values
+
+_FEW_TOKENS = 16  # Computing this many again costs less than another forward pass.
+_GROUPED_SDPA = "grouped_sdpa"
 
 
 @dataclass
@@ -29,13 +36,36 @@ class _Row:
     finish_reason: str | None = None
     fed_prompt_ids: list[int] = field(default_factory=list)  # As they went into the model.
     fed_images: list[str] = field(default_factory=list)
+    path: list[int] = field(default_factory=list)  # Its nodes in the prefix cache.
 
     def stamp(self) -> Stamp:
         return Stamp.of(self.fed_prompt_ids, self.sampled_ids, self.request.temperature, self.fed_images)
 
 
+@dataclass
+class _Batch:
+    """What the model has computed of some sequences. They are padded on the left, so that all end together."""
+
+    cache: Any
+    mask: torch.Tensor  # [rows, width], true at the real tokens
+    positions: torch.Tensor  # [rows, 1], of each row's last token
+    logits: torch.Tensor  # [rows, vocabulary], for its next one
+
+    def keep(self, rows: list[int]) -> None:
+        """A row that is named twice is copied."""
+        index = torch.tensor(rows, device=self.mask.device)
+        self.cache.reorder_cache(index)
+        self.mask = self.mask[index]
+        self.positions = self.positions[index]
+        self.logits = self.logits[index]
+
+
 class TransformersEngine(Engine):
-    """An engine on transformers' own forward pass, with no prefix cache. New requests wait for the batch to end."""
+    """An engine on transformers' own forward pass. New requests wait until the running batch ends.
+
+    Equal prompts of a batch are computed once. So is any shared prefix, until the next sync, unless it has images or
+    the model has recurrent layers.
+    """
 
     BATCH_SIZE = 64
     gives_receipts = True
@@ -53,6 +83,15 @@ class TransformersEngine(Engine):
             config.model, dtype=config.dtype, attn_implementation=attention
         )
         self.model = model.to(self.device)
+        if model.config._attn_implementation == "sdpa" and model._supports_attention_backend:
+            model.set_attn_implementation(_GROUPED_SDPA)
+        self._prefixes = PrefixCache()
+        with torch.no_grad():
+            trial = model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device), use_cache=True)
+        self._shares_prefixes = holds_only_keys_and_values(trial.past_key_values)
+        self._most_cached_bytes = config.cpu_kv_cache_gib * 2**30
+        if self.device.type == "cuda":  # The rest of the engine's share is for the weights and the running batch.
+            self._most_cached_bytes = config.gpu_memory_fraction * torch.cuda.mem_get_info(self.device)[1] / 4
         self.tokenizer = load_tokenizer(config.model) if config.stop_strings else None
         self.waiting: deque[int] = deque()
         self.decoding: Iterator[Samples] = iter(())
@@ -84,40 +123,97 @@ class TransformersEngine(Engine):
 
     @torch.no_grad()
     def _decode(self, rows: list[_Row]) -> Iterator[Samples]:
-        """Yields after each forward pass, with the requests that it finished."""
-        inputs, mask = _pad_on_left([row.request.prompt_ids for row in rows], self.device)  # [rows, width]
-        for row, ids, is_real in zip(rows, inputs.cpu(), mask.cpu(), strict=True):
-            row.fed_prompt_ids = ids[is_real].tolist()
-        positions = (mask.cumsum(1) - 1).clamp(min=0)
-        cache = None
-        with_images = self._image_inputs(rows, inputs, mask)
-        while any(row.finish_reason is None for row in rows):
-            arguments = {"input_ids": inputs, "position_ids": positions, "attention_mask": mask}
-            forward = partial(self.model, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            if with_images and cache is None:
-                arguments |= with_images.arguments
-                with with_images.embedding(self.model):
-                    output = forward(**arguments)
-                # Qwen-VL's have three dimensions. They are equal for text, with which a prompt ends.
-                positions = arguments["position_ids"].view(-1, *inputs.shape)[0]
-            else:
-                output = forward(**arguments)
-            cache = output.past_key_values
-            # A finished row stays in the batch, and repeats its last id at its last position.
-            inputs = inputs[:, -1:].clone()
-            positions = positions[:, -1:].clone()
-            mask = torch.cat([mask, mask[:, -1:]], dim=1)
-            finished: Samples = {}
-            for index, row in enumerate(rows):
-                if row.finish_reason is not None:
-                    continue
-                self._extend(row, output.logits[index, -1])
-                inputs[index] = row.sampled_ids[-1]
-                positions[index] += 1
-                if row.finish_reason is not None:
-                    self._stamps[row.request_id] = row.stamp()
-                    finished[row.request_id] = (row.sampled_ids, row.logprobs, row.finish_reason)
-            yield finished
+        """Yields after each token, with the requests that it finished."""
+        uses_prefixes = self._shares_prefixes and not any(row.request.images for row in rows)
+        batch = self._prefill_from_prefixes(rows) if uses_prefixes else self._prefill_whole(rows)
+        while True:
+            for row, logits in zip(rows, batch.logits, strict=True):
+                self._extend(row, logits)
+            finished = {index: row for index, row in enumerate(rows) if row.finish_reason}
+            if uses_prefixes:  # The next turn's prompt may go on from the reply.
+                replies = {index: (row.path, row.sampled_ids[:-1]) for index, row in finished.items()}
+                self._prefixes.write(batch.cache, replies)
+            yield {row.request_id: self._finished_sample(row) for row in finished.values()}
+
+            staying = [index for index in range(len(rows)) if index not in finished]
+            if not staying:
+                return
+            if finished:
+                batch.keep(staying)
+                rows = [rows[index] for index in staying]
+            ids = torch.tensor([row.sampled_ids[-1:] for row in rows], device=self.device)
+            mask = torch.cat([batch.mask, batch.mask[:, -1:]], dim=1)
+            batch = self._forward(batch.cache, input_ids=ids, attention_mask=mask, position_ids=batch.positions + 1)
+
+    def _finished_sample(self, row: _Row) -> tuple[list[int], list[float], str]:
+        assert row.finish_reason
+        self._stamps[row.request_id] = row.stamp()
+        return row.sampled_ids, row.logprobs, row.finish_reason
+
+    def _forward(self, cache: Any, **inputs: Any) -> _Batch:
+        output = self.model(past_key_values=cache, use_cache=True, logits_to_keep=1, **inputs)
+        mask = inputs["attention_mask"]
+        # Qwen-VL's positions have three dimensions. They are equal for text, with which a prompt ends.
+        positions = inputs["position_ids"][..., -1].reshape(-1, len(mask), 1)[0]
+        return _Batch(output.past_key_values, mask, positions, output.logits[:, -1])
+
+    def _prefill_whole(self, rows: list[_Row]) -> _Batch:
+        """One pass over the distinct prompts."""
+        distinct, places = _distinct_prompts(rows)
+        ids, mask = _pad_on_left([row.request.prompt_ids for row in distinct], self.device)  # [rows, width]
+        for row, own_ids, is_real in zip(distinct, ids.cpu(), mask.cpu(), strict=True):
+            row.fed_prompt_ids = own_ids[is_real].tolist()
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": _positions(mask)}
+        with_images = self._image_inputs(distinct, ids, mask)
+        if with_images:
+            with with_images.embedding(self.model):
+                batch = self._forward(None, **inputs | with_images.arguments)
+        else:
+            batch = self._forward(None, **inputs)
+        for row, place in zip(rows, places, strict=True):
+            row.fed_prompt_ids = distinct[place].fed_prompt_ids
+            row.fed_images = distinct[place].fed_images
+        batch.keep(places)
+        return batch
+
+    def _prefill_from_prefixes(self, rows: list[_Row]) -> _Batch:
+        """Put what is new of each prompt into the prefix cache, and then read all rows from there."""
+        if self._prefixes.held_bytes > self._most_cached_bytes:
+            self._prefixes = PrefixCache()
+        prompt_tokens = sum(len(row.request.prompt_ids) for row in rows)
+        self.prompt_tokens += prompt_tokens
+        self.cached_tokens += prompt_tokens  # Each pass takes off what it computes.
+        distinct, places = _distinct_prompts(rows)
+        logits: dict[int, torch.Tensor] = {}  # By the request's id.
+        while pending := [row for row in distinct if row.request_id not in logits]:
+            for row in pending:
+                self._prefixes.extend_path(row.path, row.request.prompt_ids)
+            chosen = _next_to_prefill(pending)
+            logits |= zip([row.request_id for row in chosen], self._prefill_ends(chosen), strict=True)
+
+        for row, place in zip(rows, places, strict=True):
+            row.path = distinct[place].path.copy()
+            row.fed_prompt_ids = self._prefixes.ids_of(row.path)
+        mask = _left_padded_mask([len(row.path) for row in rows], self.device)
+        first_logits = torch.stack([logits[distinct[place].request_id] for place in places])
+        return _Batch(self._prefixes.read([row.path for row in rows]), mask, _positions(mask)[:, -1:], first_logits)
+
+    def _prefill_ends(self, rows: list[_Row]) -> torch.Tensor:
+        """Compute and keep the prompts' ends, as many tokens of each as any lacks. Returns [rows, vocabulary]."""
+        width = max(map(_uncached_count, rows))
+        prompts = [row.request.prompt_ids for row in rows]
+        ids, is_computed = _pad_on_left([prompt[-width:] for prompt in prompts], self.device)
+        mask = _left_padded_mask([len(prompt) for prompt in prompts], self.device)
+        cache = self._prefixes.read([row.path[: max(0, len(row.request.prompt_ids) - width)] for row in rows])
+        batch = self._forward(cache, input_ids=ids, attention_mask=mask, position_ids=_positions(mask)[:, -width:])
+        fed_ids = ids.tolist()
+        ends = {index: (row.path, fed_ids[index][-_uncached_count(row) :]) for index, row in enumerate(rows)}
+        self._prefixes.write(batch.cache, ends)
+        self.cached_tokens -= int(is_computed.sum())
+        return batch.logits
+
+    def count_cached_blocks(self) -> int:
+        return len(self._prefixes)
 
     def _image_inputs(self, rows: list[_Row], ids: torch.Tensor, mask: torch.Tensor) -> Any:
         """The model's image inputs for these rows, or None if no row has an image."""
@@ -180,6 +276,7 @@ class TransformersEngine(Engine):
     def _reset(self) -> None:
         super()._reset()
         self.waiting.clear()
+        self._prefixes = PrefixCache()
         self._rows = []
         self.decoding = iter(())
 
@@ -191,12 +288,67 @@ def _with_adapter(a: torch.Tensor, b: torch.Tensor, scale: float, layer: Any, in
     return output + inputs[0] @ a.T @ b.T * scale
 
 
+def _distinct_prompts(rows: list[_Row]) -> tuple[list[_Row], list[int]]:
+    """The first row with each prompt, and for every row the place of its own prompt among those."""
+    distinct = []
+    place_of: dict[Any, int] = {}
+    places = []
+    for row in rows:
+        prompt = (tuple(row.request.prompt_ids), tuple(row.request.images))
+        if prompt not in place_of:
+            place_of[prompt] = len(distinct)
+            distinct.append(row)
+        places.append(place_of[prompt])
+    return distinct, places
+
+
+def _uncached_count(row: _Row) -> int:
+    return len(row.request.prompt_ids) - len(row.path)
+
+
+def _next_to_prefill(rows: list[_Row]) -> list[_Row]:
+    """Those that lack about as much as the one that lacks most. Of those that lack the same start, one goes first."""
+    most = max(map(_uncached_count, rows))
+    by_start: dict[Any, _Row] = {}
+    for row in rows:
+        if _uncached_count(row) >= most - max(_FEW_TOKENS, most // 8):
+            cached = len(row.path)
+            start = (*row.path[-1:], tuple(row.request.prompt_ids[cached : cached + _FEW_TOKENS]))
+            by_start.setdefault(start, row)
+    return list(by_start.values())
+
+
 def _pad_on_left(prompts: list[list[int]], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """The ids, and a mask that is true at the real ones. Both are [prompts, width]."""
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-    padding = torch.tensor([width - len(prompt) for prompt in prompts], device=device)
-    return ids, torch.arange(width, device=device) >= padding[:, None]
+    return ids, _left_padded_mask([len(prompt) for prompt in prompts], device)
+
+
+def _left_padded_mask(lengths: list[int], device: torch.device) -> torch.Tensor:
+    padding = max(lengths) - torch.tensor(lengths, device=device)
+    return torch.arange(max(lengths), device=device) >= padding[:, None]
+
+
+def _positions(mask: torch.Tensor) -> torch.Tensor:
+    return (mask.cumsum(1) - 1).clamp(min=0)
+
+
+def _grouped_sdpa(module: Any, query: torch.Tensor, key: torch.Tensor, *rest: Any, **kwargs: Any) -> Any:
+    """transformers' attention, except that in decoding the heads that share a key head become its queries.
+
+    Under a padding mask, transformers would copy all keys and values once for each of those heads.
+    """
+    rows, heads, queries, head_size = query.shape
+    if queries > 1 or heads == key.size(1):
+        return sdpa_attention_forward(module, query, key, *rest, **kwargs)
+    grouped = query.reshape(rows, key.size(1), -1, head_size)
+    output, _ = sdpa_attention_forward(None, grouped, key, *rest, **kwargs | {"is_causal": False})  # type: ignore[arg-type]
+    return output.transpose(1, 2).reshape(rows, 1, heads, -1), None
+
+
+AttentionInterface.register(_GROUPED_SDPA, _grouped_sdpa)
+AttentionMaskInterface.register(_GROUPED_SDPA, sdpa_mask)
 
 
 def _sample(logits: torch.Tensor, request: Request, generator: torch.Generator) -> tuple[int, float]:
