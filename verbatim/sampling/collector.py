@@ -1,6 +1,7 @@
 """From the flags to a step's episodes, for training and for evaluation alike."""
 
 import argparse
+import gc
 import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -115,6 +116,9 @@ class Collector(Setup):
         with ExitStack() as stack:
             if self.ranks.count == 1:  # Then it can be closed after an error too, which makes room for another run.
                 stack.callback(self.engine.close)
+            # A full garbage collection would walk all of the libraries' objects, for a fifth of a second each time.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
             if self.args.max_staleness:
                 rollouts = PartialRollouts(self._sampler, self.args.max_staleness, self.args.steps, self._train_groups)
                 self.partial_rollouts = stack.enter_context(closing(rollouts))

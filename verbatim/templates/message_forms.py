@@ -53,6 +53,8 @@ def _content_of(message: Message) -> str | list[dict[str, Any]]:
     content = message.get("content")
     if content is None:
         content = ""
+    if isinstance(content, str) and not message.get("images"):
+        return content
     if role == "tool" and _is_data(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     parts = content if isinstance(content, list) else [{"type": "text", "text": content}]

@@ -61,6 +61,7 @@ class TextCodec:
     def __init__(self, tokenizer: Any, markup: str = "") -> None:
         self.tokenizer = tokenizer
         self._pieces = PieceEncoder(tokenizer, markup)
+        self._decodes_in_backend = _only_calls_backend(tokenizer, ("decode", "_decode"))
         # SentencePiece puts a space before a text, which is wrong in the middle of one.
         self.adds_space = self.decode(self._pieces.encode("a") * 2) != "aa"
         self._adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
@@ -96,6 +97,8 @@ class TextCodec:
 
     def decode(self, ids: list[int]) -> str:
         """The text of the ids. Those beyond the vocabulary, which a padded embedding lets a model sample, give none."""
+        if self._decodes_in_backend:  # transformers' wrapper takes many times as long as decoding a short reply.
+            return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
         return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def _continuation(self, text: str) -> list[int]:
@@ -200,11 +203,10 @@ def _safe_markers(tokenizer: Any, markup: str) -> list[str]:
     return markers
 
 
-def _only_calls_backend(tokenizer: Any) -> bool:
+def _only_calls_backend(tokenizer: Any, methods: tuple[str, ...] = ("encode", "_encode_plus")) -> bool:
     """Whether the tokenizer's class leaves all to the tokenizers library. CodeLlama's looks through the text first."""
     from transformers import PreTrainedTokenizerFast
 
-    methods = ("encode", "_encode_plus")
     return all(getattr(type(tokenizer), name, None) is getattr(PreTrainedTokenizerFast, name) for name in methods)
 
 
