@@ -9,7 +9,8 @@ It runs random models of real shapes. Each check has processes of its own, so on
     train   PPO under FSDP on all GPUs, and then a resume with --offload, which must take the same step;
             then --plan against the measured peak, with --offload-optimizer, LoRA and --sequence-parallel
     vllm    sleep, wake and the sync of weights, and of a LoRA adapter, if vLLM is installed
-    speed   the update on one GPU: tokens a second, share of the matrix-product peak, tree against rows, and memory
+    speed   the update on one GPU: tokens a second, share of the matrix-product peak, tree against rows, memory,
+            and its time with and without torch.compile and a newer flash attention
 """
 
 import importlib.util
@@ -28,7 +29,7 @@ from verbatim.user_error import UserError, run_script
 
 _CHECKS = {"tree": False, "train": True, "vllm": True, "speed": False}  # Whether it runs on all GPUs, or on one.
 _SECOND_PARTS = {"train": "memory", "vllm": "adapter"}  # Each needs processes of its own.
-_TIMEOUT_SECONDS = 420  # A check that takes this long has hung.
+_TIMEOUT_SECONDS = 900  # A check that takes this long has hung.
 
 
 def _describe_machine(device: str) -> int:

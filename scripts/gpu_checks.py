@@ -13,9 +13,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from verbatim.run.plan import Job, Plan
-from verbatim.training.memory import GIB, settings_of
-
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import benchmark_update
@@ -34,8 +31,11 @@ from verbatim.hardware import compute_dtype, peak_memory
 from verbatim.model_files import quiet_libraries, weight_files
 from verbatim.ranks import Ranks
 from verbatim.run.folder import read_metrics
+from verbatim.run.plan import Job, Plan
 from verbatim.sampling.vllm_engine import VllmEngine
 from verbatim.training import tree_attention
+from verbatim.training.kernels import Kernels
+from verbatim.training.memory import GIB, settings_of
 from verbatim.training.policy import Policy
 from verbatim.training.sharding import ModelConfig
 from verbatim.training.token_batch import TokenBatch
@@ -291,6 +291,35 @@ def _check_speed(folder: Path, ranks: Ranks) -> None:
     speedup = row_seconds / tree_seconds
     say(f"  The tree is {speedup:.2f}x as fast as rows: {tree_seconds:.3g} s against {row_seconds:.3g} s.")
     say(f"  Peak memory is {memory.get('memory/gpu_gib', memory['memory/host_gib']):.1f} GiB.")
+    _time_kernels(policy, episodes)
+
+    del policy, products, on_tree, on_rows
+    _free_memory()
+    context = 30_000 if _ON_GPU else 300
+    say(f"  One episode of {context:,} tokens whose reasoning is dropped, with --activation-checkpointing:")
+    config = ModelConfig(folder / "Qwen2.5-1.5B", _DTYPE, activation_checkpointing=True)
+    _time_kernels(Policy(config, ranks), [benchmark_update.long_episode(context)])
+
+
+def _time_kernels(policy: Policy, episodes: list[Episode]) -> None:
+    """The update on the plain path, and with each kernel that the start-up probe has let in."""
+    chosen = policy.kernels
+    variants = {"On the plain path": Kernels()}
+    if chosen.compiled:
+        variants["With torch.compile"] = Kernels(compiled=True)
+    if chosen.flash:
+        variants[f"With {chosen.flash}"] = Kernels(flash=chosen.flash)
+    if chosen.compiled and chosen.flash:
+        variants["With both"] = chosen
+
+    def update(kernels: Kernels) -> int:
+        policy.kernels = kernels
+        return benchmark_update.update(policy, episodes, as_tree=True)
+
+    timings = benchmark_update.alternate([partial(update, kernels) for kernels in variants.values()], repeats=3)
+    plain_seconds, _ = timings[0]
+    for name, (seconds, _) in zip(variants, timings, strict=True):
+        say(f"  {name}, it takes {seconds:.3g} s, which is {plain_seconds / seconds:.2f}x as fast.")
 
 
 def _main() -> None:

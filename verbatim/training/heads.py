@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from verbatim.training.kernels import Compilable
 from verbatim.training.prefix_tree import MicroBatch
 from verbatim.training.tree_attention import TreeLayout
 
@@ -94,12 +95,7 @@ class TokenLogprobs(torch.autograd.Function):
         normaliser = logits.new_empty(len(logits), dtype=torch.float32)  # [nodes]
         entropy = torch.empty_like(normaliser)  # [nodes]
         for rows in _blocks(logits):
-            shifted = logits[rows].to(torch.float32, copy=True).div_(temperature)  # [rows, vocabulary]
-            top = shifted.amax(-1, keepdim=True)
-            weights = shifted.sub_(top).exp()
-            total = weights.sum(-1)  # [rows]
-            normaliser[rows] = top[:, 0] + total.log()
-            entropy[rows] = total.log() - weights.mul_(shifted).sum(-1) / total
+            normaliser[rows], entropy[rows] = _normaliser_and_entropy(logits[rows].detach(), temperature)
         ctx.save_for_backward(logits, parents, targets, normaliser, entropy)
         ctx.temperature = temperature
         ctx.set_materialize_grads(False)
@@ -120,14 +116,37 @@ class TokenLogprobs(torch.autograd.Function):
         edges = parents.new_tensor([rows.start for rows in blocks] + [len(logits)])
         bounds = torch.searchsorted(parents, edges).tolist()
         for rows, first, last in zip(blocks, bounds[:-1], bounds[1:], strict=True):
-            logprobs = logits[rows].to(torch.float32, copy=True).div_(ctx.temperature).sub_(normaliser[rows, None])
-            factor = -row_grad[rows, None]
-            if entropy_grad is not None:
-                factor = factor - entropy_grad[rows, None] * (logprobs + entropy[rows, None])
-            block = logprobs.exp_().mul_(factor)
+            of_entropy = None if entropy_grad is None else (entropy[rows, None].detach(), entropy_grad[rows, None])
+            block = _softmax_grad(logits[rows].detach(), ctx.temperature, normaliser[rows], row_grad[rows], of_entropy)
             picked = (parents[first:last] - rows.start, targets[first:last])
             logits_grad[rows] = block.index_put_(picked, logprob_grad[first:last], accumulate=True)
         return logits_grad, None, None, None
+
+
+@Compilable
+def _normaliser_and_entropy(logits: torch.Tensor, temperature: float) -> tuple[torch.Tensor, torch.Tensor]:
+    shifted = logits.to(torch.float32, copy=True).div_(temperature)  # [rows, vocabulary]
+    top = shifted.amax(-1, keepdim=True)
+    weights = shifted.sub_(top).exp()
+    total = weights.sum(-1)  # [rows]
+    return top[:, 0] + total.log(), total.log() - weights.mul_(shifted).sum(-1) / total
+
+
+@Compilable
+def _softmax_grad(
+    logits: torch.Tensor,  # [rows, vocabulary]
+    temperature: float,
+    normaliser: torch.Tensor,  # [rows]
+    row_grad: torch.Tensor,  # [rows], the sum of the gradients of each row's log-probs
+    of_entropy: tuple[torch.Tensor, torch.Tensor] | None,  # each row's entropy and its gradient, as [rows, 1]
+) -> torch.Tensor:
+    """The logits' gradient, but for the targets' own terms."""
+    logprobs = logits.to(torch.float32, copy=True).div_(temperature).sub_(normaliser[:, None])
+    factor = -row_grad[:, None]
+    if of_entropy is not None:
+        entropy, entropy_grad = of_entropy
+        factor = factor - entropy_grad * (logprobs + entropy)
+    return logprobs.exp_().mul_(factor)
 
 
 def _blocks(logits: torch.Tensor) -> list[slice]:

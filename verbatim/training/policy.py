@@ -25,6 +25,7 @@ from verbatim.model_files import load_config
 from verbatim.ranks import Ranks
 from verbatim.training import sequence_parallel, tree_attention, tree_recurrence
 from verbatim.training.heads import LogprobHead, ValueHead
+from verbatim.training.kernels import Kernels, choose
 from verbatim.training.lora import Lora
 from verbatim.training.optimizer import ManagedOptimizer
 from verbatim.training.prefix_tree import MicroBatch, PlacedTurn, build_paths, deal, pack
@@ -36,6 +37,7 @@ from verbatim.user_error import UserError
 Loss = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 _HOST = torch.device("cpu")
+_PROBED_NUMBERS = 4096  # of each weight's gradient. A copy of them all could fill the GPU.
 
 
 @dataclass
@@ -51,6 +53,8 @@ class Scores:
 
 class ShardedModel:
     """fp32 master weights under FSDP2. It stays in eval mode: dropout would make it differ from the sampler."""
+
+    kernels = Kernels()
 
     def __init__(self, root: Any, config: ModelConfig, ranks: Ranks) -> None:
         self.root = root.eval()  # The head, which holds the model.
@@ -75,6 +79,8 @@ class ShardedModel:
         if self.tree_obstacle:
             self._refuse_slices(f"the model has {self.tree_obstacle}")
         self.trained = {name: weight for name, weight in root.named_parameters() if weight.requires_grad}
+        if ranks.device.type == "cuda" and config.dtype == torch.bfloat16 and not self.tree_obstacle:
+            self.choose_kernels()
         self.managed_optimizer: ManagedOptimizer | None = None
         if self.trained:
             make_optimizer = resolve_name("update:make_optimizer")  # It is the user's to edit, and so is found by name.
@@ -116,7 +122,7 @@ class ShardedModel:
             batch = batch.to(device)
             if batch.images:
                 batch = self._images.with_inputs(batch)
-            with torch.set_grad_enabled(loss is not None):
+            with torch.set_grad_enabled(loss is not None), self.kernels.in_use():
                 outputs, entropy = self.root(batch)
                 if loss:
                     value = loss(outputs, entropy, batch.tokens)
@@ -134,6 +140,25 @@ class ShardedModel:
             faults=self._of_all_ranks(faults),
         )
 
+    def choose_kernels(self) -> None:
+        """Compile the update and take a newer flash attention, as far as they match the plain path."""
+        paths, _ = _probe_paths(self.model.config.get_text_config())
+        batch = pack(paths, True, self.ranks.device)
+
+        @torch.set_grad_enabled(bool(self.trained))
+        def trial() -> list[torch.Tensor]:
+            outputs, entropy = self.root(batch)
+            results = [outputs.detach(), entropy.detach()]
+            if self.trained:
+                outputs.sum().backward()
+                gradients = [weight.grad.to_local() for weight in self.trained.values() if weight.grad is not None]
+                results.append(torch.cat([gradient.flatten()[:_PROBED_NUMBERS] for gradient in gradients]))
+                self.root.zero_grad()
+            self._reshard()
+            return results
+
+        self.kernels = choose(self.model, trial, self.config.dtype, self.ranks)
+
     def prepare_for_images(self) -> None:
         """Compare a pass with an image against the model's own, once. If the tree differs, it trains on rows."""
         if self._images is not None:
@@ -146,6 +171,7 @@ class ShardedModel:
         self._reshard()
         for obstacle in filter(None, self.ranks.gather(own_obstacle)):
             self.tree_obstacle = obstacle
+            self.kernels = Kernels()  # They were tried on the tree.
             self.model.set_attn_implementation(self._own_attention)
             say(f"note: the model has {obstacle}, so it trains one path a row: as exact, but slower.")
             break
@@ -400,12 +426,7 @@ def find_obstacle(root: Any, dtype: torch.dtype, device: torch.device) -> str | 
     if recurrent:
         tree_recurrence.install(model)
 
-    # Three replies to one prompt differ in their first id. The ids are common ones: rare ones blow up bf16's rounding.
-    ids = [config.vocab_size // 100 + offset for offset in range(10)]
-    prompt = random.Random(0).choices(ids[:4], k=_PROMPT_TOKENS)
-    first_ids = ids[4:7]
-    turns = [Turn(prompt, [first_id, *ids[7:]]) for first_id in first_ids]
-    paths = build_paths([(index * _REPLY_TOKENS, turn) for index, turn in enumerate(turns)])
+    paths, first_ids = _probe_paths(config)
     expected, _ = root(pack(paths[-1:], False, device))  # [reply tokens], of the last branch
     tolerance = 1e-3
     if dtype != torch.float32:
@@ -428,3 +449,12 @@ def find_obstacle(root: Any, dtype: torch.dtype, device: torch.device) -> str | 
     if (found - expected).abs().mean() < tolerance:  # NaN fails this.
         return None
     return "layers that mix tokens outside attention"
+
+
+def _probe_paths(config: Any) -> tuple[list[Any], list[int]]:
+    """The tree of three replies to one prompt, and their first ids, in which they differ."""
+    ids = [config.vocab_size // 100 + offset for offset in range(10)]  # Rare ones would blow up bf16's rounding.
+    prompt = random.Random(0).choices(ids[:4], k=_PROMPT_TOKENS)
+    first_ids = ids[4:7]
+    turns = [Turn(prompt, [first_id, *ids[7:]]) for first_id in first_ids]
+    return build_paths([(index * _REPLY_TOKENS, turn) for index, turn in enumerate(turns)]), first_ids

@@ -18,6 +18,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 from verbatim.hardware import compute_dtype
 from verbatim.model_files import load_config, tower_modules, weight_files
 from verbatim.run.shared_flags import completed
+from verbatim.training.kernels import Compilable, can_compile
 from verbatim.user_error import UserError, first_line
 
 
@@ -68,6 +69,8 @@ def shard(root: Any, mesh: DeviceMesh, config: ModelConfig) -> None:
     layer_classes = root.model._no_split_modules or ()
     layers = [module for module in root.modules() if type(module).__name__ in layer_classes and module not in in_towers]
     for layer in reversed(layers):  # FSDP must shard a module before any module that holds it
+        if can_compile(layer):
+            layer.forward = Compilable(layer.forward)
         if config.activation_checkpointing:  # transformers' own switch needs train mode, which turns dropout on
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         # On one rank, resharding would only repeat the cast from fp32. Frozen weights, though, would be held twice.

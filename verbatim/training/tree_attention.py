@@ -82,6 +82,7 @@ def _starts(lengths: list[int], device: torch.device) -> torch.Tensor:
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
 
 
+@torch.compiler.disable  # Its loops follow the tree, and flash attention is one kernel already.
 def tree_attention(
     module: Any,
     query: torch.Tensor,
