@@ -3,6 +3,7 @@
 python scripts/benchmark.py                     the usual parts; docs/performance.md explains them
 python scripts/benchmark.py --parts update      needs no vLLM, datasets or TRL
 python scripts/benchmark.py --parts staleness   partial rollouts, over whole runs
+python scripts/benchmark.py --parts cut engines tiny   tokens computed twice, the two engines, and our own Python
 
 benchmark_host.py, benchmark_endpoint.py and benchmark_images.py measure long episodes, agents and images.
 """
@@ -111,6 +112,33 @@ def against_trl(args: Namespace) -> None:
         share("the loop's own Python", name, own["time/rollout"] - own["time/engine"], own, "rollout")
 
 
+def _engines(args: Namespace) -> None:
+    sides: list[tuple[Callable[..., None], Workload]] = [(ours, Workload(engine="transformers")), (ours, Workload())]
+    plain, vllm = (measured["time/rollout"] for measured in race(args, questions(args, 3), sides))
+    detail = f"{plain:.3g} s against {vllm:.3g} s"
+    show("the transformers engine, three examples, rollout", "vLLM", f"{plain / vllm:.2f}x the time", detail)
+
+
+def _tiny_model(args: Namespace) -> None:
+    """With a model this small, the time outside the engine shows."""
+    import torch
+    from random_models import TINY_LLAMA, save_random_model
+
+    workload = Workload(prompts=16, turn_tokens=3, turns=10, batched=True, engine="transformers", tells_score=True)
+    with tempfile.TemporaryDirectory() as folder:
+        model = save_random_model(Path(folder), TINY_LLAMA, torch.device("cpu"))
+        (own,) = race(Namespace(**vars(args) | {"model": str(model)}), counting(999), [(ours, workload)])
+    name = "a tiny model, 16 x 8 x 10 turns of 3 tokens"
+    share("the loop's own Python", name, own["time/rollout"] - own["time/engine"], own, "rollout")
+    share("template work", name, own["time/template"], own, "rollout")
+
+
+def _cut(args: Namespace) -> None:
+    from benchmark_update import count_recomputed
+
+    count_recomputed(show)
+
+
 def _show_memory(name: str, own: Measured, other: Measured) -> None:
     import torch
 
@@ -198,7 +226,10 @@ def growth(args: Namespace) -> None:
 
 # The update comes last, because this process keeps the memory that it takes.
 PARTS = {
+    "cut": _cut,
     "trl": against_trl,
+    "engines": _engines,
+    "tiny": _tiny_model,
     "envs": slow_envs,
     "staleness": _partial_rollouts,
     "growth": growth,

@@ -35,6 +35,8 @@ class Workload:
     long_tail: bool = False  # one reply in ten is ten times as long
     max_staleness: int = 0
     steps: int = 999
+    engine: str = "vllm"
+    tells_score: bool = False  # each observation differs, so none has been encoded before
 
 
 def reward(text: str) -> float:
@@ -43,10 +45,11 @@ def reward(text: str) -> float:
 
 
 class BenchmarkEnv(Env):
-    def __init__(self, waits: bool, usual_tokens: int | None = None) -> None:
+    def __init__(self, waits: bool, usual_tokens: int | None = None, tells_score: bool = False) -> None:
         """With `usual_tokens`, nine replies in ten are held to that, and the tenth runs to --max-turn-tokens."""
         self.waits = waits
         self.usual_tokens = usual_tokens
+        self.tells_score = tells_score
         self.turn = 0
 
     def reset(self, task: Row) -> list[Message]:
@@ -58,7 +61,8 @@ class BenchmarkEnv(Env):
     def step(self, reply: Reply) -> Step:
         self.turn += 1
         if not self.waits:
-            return Step(reward(reply.text), observation="Go on.")
+            score = reward(reply.text)
+            return Step(score, observation=f"You got {score:.4f}. Go on." if self.tells_score else "Go on.")
         # By task and turn, so that both ways of running get the same waits. Only the rollout is timed: no reward.
         time.sleep(5 if random.Random(f"{self.prompt}{self.turn}").random() < 0.1 else 0.1)
         return Step(observation="Go on.")
@@ -113,10 +117,10 @@ def ours(meter: Meter, args: Any, workload: Workload, data: str, out: str) -> No
     from verbatim.run.log import RunLog
     from verbatim.sampling import collector
     from verbatim.sampling.engine import Engine
-    from verbatim.sampling.vllm_engine import VllmEngine
 
     # With no stop ids, every reply is as long as the limit.
-    collector.ENGINES["vllm"] = lambda config, ranks: VllmEngine(replace(config, stop_ids=[]), ranks)  # type: ignore[assignment]
+    make = collector.ENGINES[workload.engine]
+    collector.ENGINES[workload.engine] = lambda config, ranks: make(replace(config, stop_ids=[]), ranks)  # type: ignore[assignment]
     RunLog.step = lambda log, step, metrics, *rest: meter.end_step(metrics)  # type: ignore[method-assign]
     meter.time(train_grpo, "roll_out", "rollout", ends_phase=True)
     meter.time(Engine, "step", "engine")
@@ -126,7 +130,7 @@ def ours(meter: Meter, args: Any, workload: Workload, data: str, out: str) -> No
 
 
 def _our_flags(args: Any, workload: Workload, data: str, out: str) -> list[str]:
-    env_kwargs: dict[str, Any] = {"waits": workload.waits}
+    env_kwargs: dict[str, Any] = {"waits": workload.waits, "tells_score": workload.tells_score}
     max_turn_tokens = workload.turn_tokens
     if workload.long_tail:
         env_kwargs["usual_tokens"] = workload.turn_tokens
@@ -134,7 +138,7 @@ def _our_flags(args: Any, workload: Workload, data: str, out: str) -> list[str]:
     values = {
         "--model": args.model,
         "--dtype": args.dtype,
-        "--engine": "vllm",
+        "--engine": workload.engine,
         "--data": data,
         "--out": out,
         "--steps": workload.steps,

@@ -15,7 +15,9 @@ from episode import Episode, Turn
 from update import Objective, Optimizer, update_policy
 from verbatim.ranks import Ranks
 from verbatim.training import tree_attention
+from verbatim.training.kernels import Kernels
 from verbatim.training.policy import Policy
+from verbatim.training.prefix_tree import build_paths, cut
 from verbatim.training.sharding import ModelConfig
 from verbatim.training.token_batch import TokenBatch
 from verbatim.user_error import UserError
@@ -71,18 +73,39 @@ def reasoning_dropped() -> list[Episode]:
     return episodes
 
 
+def long_episode(context: int, turn_count: int = 30) -> Episode:
+    """Each turn's reasoning is a hundredth of the last prompt, and the next prompt leaves it out."""
+    history = ids(context)
+    prompts = [history[: context * number // turn_count] for number in range(1, turn_count + 1)]
+    return Episode(0, turns=[turn(prompt, ids(context // 100)) for prompt in prompts])
+
+
+def count_recomputed(show: Callable[..., None]) -> None:
+    """The tokens that an update computes over the unique ones. This is a count, and needs no model."""
+    batch = TokenBatch([long_episode(30_000)])
+    paths = build_paths(batch.turns(batch.everything))
+    unique = sum(path.length - path.shared for path in paths)
+    for budget in (4, 16, 32, 48):
+        computed = sum(run.tokens for run in cut(paths, budget * 1024, as_tree=True))
+        name = f"30 turns to 30,000 tokens, reasoning dropped, budget {budget}k"
+        show(name, "unique tokens", f"{computed / unique:.2f}x the tokens", f"{computed:,} against {unique:,}")
+
+
 def update(policy: Policy, episodes: list[Episode], as_tree: bool) -> int:
     """Forward, backward and optimizer step, on the tree or on plain rows. Returns the tokens computed."""
     batch = TokenBatch(episodes)
+    kernels = policy.kernels
     if as_tree:
         policy.tree_obstacle = None
         policy.model.set_attn_implementation(tree_attention.NAME)
     else:
         policy.tree_obstacle = "the benchmark"
+        policy.kernels = Kernels()  # A model that trains on rows has only the plain ones.
         policy.model.set_attn_implementation("sdpa" if policy.model._supports_sdpa else "eager")  # gpt-oss has no sdpa.
     advantages = torch.linspace(-1, 1, len(episodes))[batch.episode]
     objective = Objective(correction="none", max_logprob_gap=torch.inf)  # No sampler gave these log-probs.
     metrics = update_policy(policy, batch, [batch.everything], advantages, objective, Optimizer(1e-6))
+    policy.kernels = kernels
     return int(metrics["tokens/computed"])
 
 

@@ -75,6 +75,16 @@ SHAPES: dict[str, dict[str, Any]] = {
         tie_word_embeddings=True,
     ),
 }
+# It learns a small game in a minute on a CPU. With transformers' usual initializer_range of 0.02, it does not.
+TINY_LLAMA = dict(
+    model_type="llama",
+    num_hidden_layers=2,
+    hidden_size=128,
+    intermediate_size=256,
+    num_attention_heads=4,
+    vocab_size=384,
+    initializer_range=0.1,
+)
 _TINY = dict(
     hidden_size=64,
     intermediate_size=64,
