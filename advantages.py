@@ -1,7 +1,8 @@
 """Rewards to an advantage for each sampled token. To add an estimator, write a function and list it in ESTIMATORS.
 
 Tensors are flat over the sampled tokens of a step, episode after episode. Prompts and observations have no entry,
-so their length cannot change a return.
+so their length cannot change a return. With roles, each role of an episode is an episode here, and each role of a group
+is a group.
 """
 
 from collections.abc import Sequence
@@ -50,6 +51,18 @@ def rloo(r: Rollouts) -> Tensor:
     return dr_grpo(r) * group_size / others
 
 
+def maxrl(r: Rollouts) -> Tensor:
+    """arXiv:2602.02710: divided by the group's mean, so that a rare success counts for more."""
+    episode_rewards = sum_by(r.rewards, r.episode)  # [episodes]
+    if episode_rewards.min() < 0:
+        raise UserError(
+            f"--advantage maxrl is for rewards from 0 to 1, and an episode earned {episode_rewards.min():g}. "
+            "A negative mean would turn it upside down. Shift the rewards, or choose another estimator."
+        )
+    means = sum_by(episode_rewards, r.group) / r.group.bincount()  # [groups]
+    return (_centred(episode_rewards, r.group) / (means[r.group] + EPSILON))[r.episode]
+
+
 def reinforce_pp(r: Rollouts) -> Tensor:
     """Hu, 2025 (arXiv:2501.03262): each token's discounted return, standardised over the whole step."""
     return _whitened(_discounted(r.rewards, r.episode, r.gamma))
@@ -89,14 +102,15 @@ ESTIMATORS = {
     "grpo": grpo,
     "dr_grpo": dr_grpo,
     "rloo": rloo,
+    "maxrl": maxrl,
     "reinforce_pp": reinforce_pp,
     "turn_grpo": turn_grpo,
     "gae": gae,
     "none": _none,
 }
-NEED_GROUPS = {"grpo", "dr_grpo", "rloo", "turn_grpo"}  # --group-size 1 is refused for these.
+NEED_GROUPS = {"grpo", "dr_grpo", "rloo", "maxrl", "turn_grpo"}  # --group-size 1 is refused for these.
 NEED_CRITIC = {"gae"}  # These get `values`.
-IGNORE_GAMMA = {"grpo", "dr_grpo", "rloo", "none"}  # --gamma is refused for these.
+IGNORE_GAMMA = {"grpo", "dr_grpo", "rloo", "maxrl", "none"}  # --gamma is refused for these.
 # These functions never divide by a spread that a penalty alone could make, so a KL can simply join their rewards.
 TAKE_PENALTIES_AS_REWARDS = [dr_grpo, rloo]
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 MAX_LOG_RATIO = 20.0
+_DPPO_MAX_RATIO = 20.0
 _NOT_GIVEN: Any = None
 
 
@@ -68,11 +69,20 @@ def cispo(t: Tokens, clip: Clip) -> Tensor:
     return -weight * t.advantages * t.logprobs
 
 
-LOSSES = {"clipped": clipped, "gspo": gspo, "cispo": cispo}
+def dppo(t: Tokens, clip: Clip) -> Tensor:
+    """Qi et al., 2026 (arXiv:2602.04879), in its binary form: `clip` bounds a probability's move, and not its ratio."""
+    move = t.logprobs.exp() - t.sampler_logprobs.exp()
+    has_moved_enough = torch.where(t.advantages > 0, move > clip.high, move < -clip.low)
+    weight = ratio_of(t.logprobs - t.sampler_logprobs).clamp(max=_DPPO_MAX_RATIO).detach()
+    return -weight.masked_fill(has_moved_enough, 0) * t.advantages * t.logprobs
+
+
+LOSSES = {"clipped": clipped, "gspo": gspo, "cispo": cispo, "dppo": dppo}
+NEED_NO_CORRECTION = {"dppo"}  # These go by the sampler's log-probs themselves.
 NEED_EPISODE_RATIO = {"gspo"}  # For these, policy/clip_fraction is about the episode's ratio.
 # Short cuts that a function may opt into. Each saves forward passes, and is tried on a few tokens before it is taken.
-ZERO_WITHOUT_ADVANTAGE = [clipped, gspo, cispo]  # An episode with no advantage is then not computed.
-IGNORE_EPISODE_RATIO = [clipped, cispo]  # `episode_log_ratio` is then left at 0.
+ZERO_WITHOUT_ADVANTAGE = [clipped, gspo, cispo, dppo]  # An episode with no advantage is then not computed.
+IGNORE_EPISODE_RATIO = [clipped, cispo, dppo]  # `episode_log_ratio` is then left at 0.
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
@@ -93,8 +103,10 @@ KL_ESTIMATORS = {
 CORRECTIONS = {
     "truncate": lambda ratio, cap: ratio.clamp(max=cap),
     "mask": lambda ratio, cap: ratio.masked_fill((ratio < 1 / cap) | (ratio > cap), 0),
+    "sequence": lambda ratio, cap: ((ratio >= 1 / cap) & (ratio <= cap)).to(ratio.dtype),
     "none": lambda ratio, cap: torch.ones_like(ratio),
 }
+CORRECT_WHOLE_EPISODES = {"sequence"}  # Each token's ratio is then the geometric mean of those of its episode.
 
 # The weight of each episode's tokens, from the lengths of all episodes in the optimizer step. It is fixed before
 # they are split over micro-batches and ranks, and so the split cannot change the gradient.

@@ -86,10 +86,16 @@ def update_policy(
 
     # The old log-probs usually take a pass of their own. A single step needs none: the weights have not moved
     # when it makes its forward pass. In that case alone `old` stays None, and the gap is checked on that pass.
-    if old is None and len(mini_batches) != 1:
+    corrects_episodes = objective.correction in losses.CORRECT_WHOLE_EPISODES
+    if old is None and (len(mini_batches) != 1 or corrects_episodes):
         old = score(to_score)
     if old is not None:
         metrics |= check_logprob_gap(batch, to_score, old, objective.max_logprob_gap)
+    episode_corrections = torch.ones(batch.size)  # [tokens]
+    if corrects_episodes:
+        assert old is not None
+        episode_corrections = _corrections(objective, _episode_means(batch, old.outputs - batch.sampler_logprobs))
+        metrics["policy/masked_tokens"] = float((episode_corrections[to_score[batch.episode]] == 0).float().mean())
 
     for index, mini_batch in enumerate(mini_batches):
         scored = to_score if old is None else to_score & mini_batch  # [episodes]
@@ -104,7 +110,9 @@ def update_policy(
         known = _known_of_tokens(batch, advantages, episode_log_ratio, old, reference)
         weights = token_weights(batch, mini_batch, objective)
         to_device = partial(_as_floats_on, policy.ranks.device)
-        loss = partial(_policy_loss, objective, known.map(to_device), to_device(weights))
+        loss = partial(
+            _policy_loss, objective, known.map(to_device), to_device(episode_corrections), to_device(weights)
+        )
         # A mini-batch that is all tied has a gradient of zero, and AdamW's momentum must still move on. AdamW skips
         # weights that have no gradient at all, so one episode from outside it, at weight 0, supplies the zeros.
         computed = scored if scored.any() else _first_of(to_score)
@@ -123,9 +131,15 @@ def update_policy(
 
 
 def _policy_loss(
-    objective: Objective, known: Tokens, weights: Tensor, logprobs: Tensor, entropy: Tensor, places: Tensor
+    objective: Objective,
+    known: Tokens,
+    episode_corrections: Tensor,
+    weights: Tensor,
+    logprobs: Tensor,
+    entropy: Tensor,
+    places: Tensor,
 ) -> Tensor:
-    """The loss of one micro-batch. The last three are [its tokens], which lie at `places` in `known` and `weights`."""
+    """The loss of one micro-batch. The last three are [its tokens], which lie at `places` in the three before."""
     if len(places) == 0:
         return logprobs.sum()  # A filler only keeps this rank in step, and a loss need not cope with no tokens.
     t = known.map(lambda column: column[places])
@@ -134,9 +148,9 @@ def _policy_loss(
     if t.old_logprobs is None:
         t.old_logprobs = logprobs.detach()
 
-    # The engine's numerics differ a little from the trainer's, so even fresh samples are slightly off-policy.
-    sampler_ratio = losses.ratio_of(t.old_logprobs - t.sampler_logprobs)
-    correction = losses.CORRECTIONS[objective.correction](sampler_ratio, objective.correction_cap)
+    correction = episode_corrections[places]
+    if objective.correction not in losses.CORRECT_WHOLE_EPISODES and objective.loss not in losses.NEED_NO_CORRECTION:
+        correction = _corrections(objective, t.old_logprobs - t.sampler_logprobs)
 
     token_losses = losses.LOSSES[objective.loss](t, objective.clip)
     if token_losses.shape != logprobs.shape:
@@ -148,6 +162,11 @@ def _policy_loss(
     if objective.entropy_coef:
         loss = loss - objective.entropy_coef * entropy
     return (weights[places] * loss).sum()
+
+
+def _corrections(objective: Objective, log_ratio: Tensor) -> Tensor:
+    """The engine's numerics differ a little from the trainer's, so even fresh samples are slightly off-policy."""
+    return losses.CORRECTIONS[objective.correction](losses.ratio_of(log_ratio), objective.correction_cap)
 
 
 def _known_of_tokens(

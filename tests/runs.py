@@ -113,3 +113,30 @@ def assert_same_weights(first, second, tolerance=0.0):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def first_moments(run):
+    """After one step, AdamW's first moment is a tenth of the gradient."""
+    import torch.distributed.checkpoint as dcp
+
+    reader = dcp.HuggingFaceStorageReader(str(run / "checkpoints" / "step-000001"))
+    stored = reader.read_metadata().state_dict_metadata
+    state = {name: torch.empty(entry.size) for name, entry in stored.items() if name.endswith("exp_avg")}
+    dcp.load(state, storage_reader=reader, no_dist=True)
+    return state
+
+
+def assert_first_gradient(run, plain):
+    """The run's first step, with --max-grad-norm 0, had the gradient that is on the model `plain`."""
+    moments = first_moments(run)
+    assert any(weight.grad.any() for weight in plain.parameters())
+    for name, weight in plain.named_parameters():
+        (moment,) = [value for key, value in moments.items() if f".{name}." in key]
+        assert (10 * moment - weight.grad).norm() <= 1e-4 * weight.grad.norm(), name
+
+
+def train_on(rank_count, arguments):
+    if rank_count == 1:
+        assert call(train_grpo.main, arguments) == 0
+    else:
+        finish(start(arguments, rank_count))

@@ -9,6 +9,7 @@ from pytest import approx
 from advantages import ESTIMATORS, Rollouts, lambda_returns, soft_length_penalty
 from episode import Episode, Turn
 from verbatim.training.token_batch import TokenBatch
+from verbatim.user_error import UserError
 
 
 def rollouts(*episodes, observation=1, **options):
@@ -32,6 +33,7 @@ GROUPS = [(5, [(1, 0.5), (1, 0.5)]), (5, [(1, 0.0)]), (9, [(2, 4.0)]), (5, [(1, 
     [
         ("grpo", [0, 0, -1, ROOT_HALF, ROOT_HALF, 1, -ROOT_HALF]),
         ("dr_grpo", [0, 0, -1, 2, 2, 1, -2]),
+        ("maxrl", [0, 0, -1, 2 / 2, 2 / 2, 1, -2 / 2]),
         ("rloo", [0, 0, 0 - 1.5, 4 - 0, 4 - 0, 2 - 0.5, 0 - 4]),
     ],
 )
@@ -67,7 +69,7 @@ def test_gae_runs_across_turns_over_sampled_tokens_only(observation):
     assert ESTIMATORS["gae"](r).tolist() == approx(standardised(raw), abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["grpo", "dr_grpo", "rloo", "reinforce_pp", "turn_grpo"])
+@pytest.mark.parametrize("name", ["grpo", "dr_grpo", "rloo", "maxrl", "reinforce_pp", "turn_grpo"])
 @pytest.mark.parametrize("size", [1, 3, 7])
 def test_a_tied_group_has_advantages_of_exactly_zero(name, size):
     assert ESTIMATORS[name](rollouts(*[(0, [(2, 0.2)])] * size)).tolist() == [0.0] * 2 * size
@@ -76,3 +78,12 @@ def test_a_tied_group_has_advantages_of_exactly_zero(name, size):
 def test_the_length_penalty_ramps_over_the_last_part_of_the_limit():
     assert [soft_length_penalty(n, 100, 0.2) for n in (10, 80, 90, 100)] == approx([0, 0, -0.5, -1])
     assert soft_length_penalty(100, 100, 0) == 0
+
+
+def test_maxrl_favours_a_rare_success_and_refuses_a_negative_reward():
+    found = ESTIMATORS["maxrl"](
+        rollouts(*[(0, [(1, reward)]) for reward in (1, 0, 0, 0)], (1, [(1, 0)]), (1, [(1, 0)]))
+    )
+    assert found.tolist() == approx([3, -1, -1, -1, 0, 0], abs=1e-4)
+    with pytest.raises(UserError, match="earned -1"):
+        ESTIMATORS["maxrl"](rollouts((0, [(1, -1.0)]), (0, [(1, 0.0)])))

@@ -39,6 +39,14 @@ def test_cispo_keeps_a_gradient_for_clipped_tokens():
     assert loss_and_gradient("cispo", [0.5, 9.0], [2.0, 1], Clip(1, 4))[1] == approx([-1, -5])
 
 
+def test_dppo_leaves_out_a_token_whose_probability_has_moved_far_the_way_that_its_advantage_favours():
+    now = torch.tensor([0.5, 0.5, 0.1, 0.1, 0.1, 0.3]).log().requires_grad_()
+    sampled_at = torch.tensor([0.25, 0.25, 0.4, 0.4, 0.001, 0.2]).log()
+    tokens = Tokens(now, now.detach(), torch.tensor([1.0, -1, 1, -1, 1, 2]), now * 0, sampler_logprobs=sampled_at)
+    (gradient,) = torch.autograd.grad(losses.dppo(tokens, Clip()).sum(), now)
+    assert gradient.tolist() == approx([0, 2, -0.25, 0, -20, -3])
+
+
 def test_the_value_loss_takes_the_worse_of_clipped_and_unclipped():
     values, old, returns = torch.tensor([[0.1, 1.0, -1.0], [0, 0, 0], [1, 1, 1]])
     assert losses.clipped_value_loss(values, old, returns, 0.2).tolist() == approx([0.405, 0.32, 2])
@@ -49,7 +57,7 @@ def test_kl_estimators_and_corrections():
     found = {name: float(estimate(torch.tensor(log_two))) for name, estimate in losses.KL_ESTIMATORS.items()}
     assert found == approx({"k1": log_two, "k2": log_two**2 / 2, "k3": 0.5 - 1 + log_two})
     weights = {name: weigh(torch.tensor([0.25, 1.5, 3]), 2).tolist() for name, weigh in losses.CORRECTIONS.items()}
-    assert weights == {"truncate": [0.25, 1.5, 2], "mask": [0, 1.5, 0], "none": [1, 1, 1]}
+    assert weights == {"truncate": [0.25, 1.5, 2], "mask": [0, 1.5, 0], "sequence": [0, 1, 0], "none": [1, 1, 1]}
 
 
 def test_averaging_modes():

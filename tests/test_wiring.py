@@ -1,16 +1,18 @@
 """Each flag reaches the place where it acts: a run that is given only flags must learn as plain_trainer.py does."""
 
 import json
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 import torch
 from plain_trainer import PlainTrainer, Settings
-from runs import episodes, train, weights
-from tiny import CHATML, save_model
-from transformers import AutoTokenizer
+from runs import assert_first_gradient, episodes, train, weights
+from tiny import CHATML, plain_logprobs, save_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import train_grpo
 from envs import Env, Step
 from verbatim.sampling.engine import Engine
 
@@ -176,3 +178,26 @@ def test_template_variables_reach_every_prompt(mode, model, tmp_path):
     for episode in played:
         for turn in episode.turns:
             assert tokenizer.decode(turn.prompt_ids).endswith("<|im_start|>assistant\nWell:")
+
+
+@pytest.mark.parametrize("flags", [["--loss", "dppo"], ["--correction", "sequence", "--correction-cap", 1.15]], ids=str)
+def test_dppo_and_the_sequence_mask_go_by_the_samplers_log_probs(flags, model, inexact_sampler, tmp_path):
+    options = ["--steps", 1, "--max-grad-norm", 0, "--advantage", "dr_grpo", "--micro-batch-tokens", 1, "--retokenize"]
+    options += ["--max-logprob-gap", "inf"]
+    (row,) = train(model, tmp_path, *options, *flags)
+    plain = AutoModelForCausalLM.from_pretrained(model)
+    played = episodes(tmp_path, 1)
+    terms = []
+    for episode in played:
+        advantage = episode.reward - sum(one.reward for one in played if one.group == episode.group) / 4
+        logprobs = torch.cat([plain_logprobs(plain, turn) for turn in episode.turns])
+        log_ratio = logprobs.detach() - torch.tensor([value for turn in episode.turns for value in turn.logprobs])
+        weight = log_ratio.exp() if "dppo" in flags else float(log_ratio.mean().abs() <= math.log(1.15))
+        terms.append(-advantage * weight * logprobs)
+    torch.cat(terms).mean().backward()
+    assert_first_gradient(tmp_path, plain)
+    assert "dppo" in flags or 0 < row["policy/masked_tokens"] < 1
+
+
+def test_the_sequence_masks_band_is_narrow_unless_it_is_given():
+    assert train_grpo.parse("", ["--env", "any", "--correction", "sequence"]).correction_cap == 1.01

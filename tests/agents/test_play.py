@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import pytest
 import runs
-import torch
 from test_server import CALL, TEMPLATE, Answering, play_agents
 from tiny import ROOT, plain_logprobs, save_model
 from toy_agents import Planner
@@ -22,17 +21,6 @@ from verbatim.sampling.reward_model import RewardModel
 
 pytestmark = pytest.mark.slow
 AGENT = ["--env", f"{ROOT}/tests/toy_agents.py:Planner", "--max-turns", 5]
-
-
-def first_moments(run):
-    """After one step, AdamW's first moment is a tenth of the gradient."""
-    import torch.distributed.checkpoint as dcp
-
-    reader = dcp.HuggingFaceStorageReader(str(run / "checkpoints" / "step-000001"))
-    stored = reader.read_metadata().state_dict_metadata
-    state = {name: torch.empty(entry.size) for name, entry in stored.items() if name.endswith("exp_avg")}
-    dcp.load(state, storage_reader=reader, no_dist=True)
-    return state
 
 
 @pytest.mark.parametrize(("ranks", "flags"), [(1, ["--engine", "vllm"]), (2, ["--env-processes", 1])], ids=str)
@@ -56,10 +44,7 @@ def test_the_gradient_is_that_of_plain_passes_over_what_the_agent_sent(ranks, fl
         group = [other.reward for other in episodes if other.group == episode.group]
         for turn in episode.turns:
             (-(episode.reward - sum(group) / 4) * plain_logprobs(plain, turn).sum() / tokens).backward()
-    moments = first_moments(tmp_path / "run")
-    for name, weight in plain.named_parameters():
-        (moment,) = [value for key, value in moments.items() if name in key]
-        assert (10 * moment - weight.grad).norm() <= 1e-4 * weight.grad.norm(), name
+    runs.assert_first_gradient(tmp_path / "run", plain)
 
 
 def test_an_agent_is_evaluated_carried_over_and_resumed_and_no_file_has_its_key(tiny_model, tmp_path):
