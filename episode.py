@@ -1,14 +1,17 @@
 """The records of a rollout. The trainer sees these ids and nothing else."""
 
+import copy
 import json
 import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from itertools import compress
 from typing import Any, NamedTuple
 
 from verbatim import compact
+from verbatim.user_error import UserError
 
 _MAX_DEPTH = 100
 _MAX_INT_BITS = 10_000  # Python refuses to write an integer of over 4,300 digits.
@@ -57,6 +60,8 @@ class Turn(compact.CompactTurn):
     token_versions: list[int] | None = None  # one for each sampled id, if a sync came in the middle of the reply
     images: list[ImageSpan] | None = None
     info: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the env's notes, from `Step.info`
+    role: str = field(default="", kw_only=True)
+    trained: bool = field(default=True, kw_only=True)
 
 
 @dataclass
@@ -85,17 +90,49 @@ class Episode:
     source: str = ""  # the name of its data set, where there are several
     # One for each turn, if `messages` holds several conversations, or the env wrote as the assistant in mid-episode.
     contexts: list[Context] = field(default_factory=list)
+    absent_rewards: dict[str, float] = field(default_factory=dict, kw_only=True)  # of the roles that have no turn
+    hint: str = field(default="", kw_only=True)  # what only its teacher sees
 
     @property
     def reward(self) -> float:
-        return sum((turn.reward for turn in self.turns), 0.0)
+        """That of all its trained turns."""
+        return sum((turn.reward for turn in self.turns if turn.trained), 0.0)
 
     @reward.setter
     def reward(self, total: float) -> None:
-        """Re-score the episode. The whole reward then lies on its last turn."""
-        for turn in self.turns:
+        """Re-score the episode. The whole reward then lies on its last trained turn."""
+        if len(self.trained_roles) > 1:
+            raise UserError("an episode with several roles has a reward for each. Change a turn's reward instead.")
+        trained = [turn for turn in self.turns if turn.trained]
+        for turn in trained:
             turn.reward = 0.0
-        self.turns[-1].reward = float(total)
+        trained[-1].reward = float(total)
+
+    @property
+    def role_rewards(self) -> dict[str, float]:
+        """What each role earned, trained or not, and whether it moved or not."""
+        rewards: dict[str, float] = {}
+        for turn in self.turns:
+            rewards[turn.role] = rewards.get(turn.role, 0.0) + turn.reward
+        return rewards | self.absent_rewards
+
+    @property
+    def trained_roles(self) -> list[str]:
+        return list(dict.fromkeys(turn.role for turn in self.turns if turn.trained))
+
+    def by_role(self) -> list["Episode"]:
+        """The episode as it is trained: for each role, one that has only that role's trained turns."""
+        roles = self.trained_roles
+        if len(roles) < 2 and all(turn.trained for turn in self.turns):
+            return [self]
+        parts = []
+        for role in roles:
+            is_own = [turn.trained and turn.role == role for turn in self.turns]
+            part = copy.copy(self)
+            part.turns = list(compress(self.turns, is_own))
+            part.contexts = list(compress(self.turn_contexts(), is_own))
+            parts.append(part)
+        return parts
 
     @property
     def sampled_tokens(self) -> int:
@@ -107,14 +144,40 @@ class Episode:
 
     @property
     def usable(self) -> bool:
-        """Whether its reward means anything: the env held up, and the prompt left room for a reply."""
-        return bool(self.turns) and not self.failed
+        """Whether its reward means anything: the env held up, and there was room for a reply to train."""
+        return any(turn.trained for turn in self.turns) and not self.failed
 
     def add_step(self, step: Any) -> None:
-        """Add a `Step`'s reward and notes to the newest turn, and its metrics to the episode's."""
-        self.turns[-1].reward += step.reward
+        """Add the `Step` that answers the newest turn: its role, rewards, notes and metrics."""
+        turn = self.turns[-1]
+        turn.role = step.role or turn.role
+        turn.trained = step.trained and turn.trained
+        if turn.role in self.absent_rewards:  # It had earned this before its first move.
+            turn.reward += self.absent_rewards.pop(turn.role)
+        self._add(step, [turn.role])
+
+    def add_late_step(self, step: Any) -> None:
+        """Add a `Step` that comes after the last turn. Unless it names a role, each trained role gets its reward."""
+        self._add(step, [step.role] if step.role else self.trained_roles)
+
+    def _add(self, step: Any, earning_roles: list[str]) -> None:
+        for role in earning_roles:
+            self._pay(role, step.reward)
+        for role, reward in step.role_rewards.items():
+            self._pay(role, reward)
         self.turns[-1].info |= step.info
         self.metrics |= step.metrics
+
+    def _pay(self, role: str, reward: float) -> None:
+        """The reward goes to the role's last trained turn, or else to its last turn."""
+        own = (turn for turn in reversed(self.turns) if turn.role == role)
+        last = next(own, None)
+        if last is None:
+            self.absent_rewards[role] = self.absent_rewards.get(role, 0.0) + reward
+            return
+        if not last.trained:
+            last = next((turn for turn in own if turn.trained), last)
+        last.reward += reward
 
     def turn_contexts(self) -> list[Context]:
         """`contexts`, also for an episode that is a single conversation."""
@@ -134,6 +197,7 @@ class Episode:
         """The conversation, for people to read."""
         lines = []
         starts = {context.start for context in self.contexts}
+        speakers = {context.reply: turn.role for context, turn in zip(self.turn_contexts(), self.turns, strict=False)}
         for place, message in enumerate(loggable(self.messages)):
             if place and place in starts:
                 lines.append("--- a new context: the model sees only what follows ---")
@@ -144,7 +208,7 @@ class Episode:
             if message["content"]:
                 parts.append(_as_shown(message["content"]))
             indented = "\n".join(parts).replace("\n", "\n" + " " * 11)
-            lines.append(f"{message['role']:>9}: {indented}")
+            lines.append(f"{speakers.get(place) or message['role']:>9}: {indented}")
         return "\n".join(lines)
 
     def to_json(self) -> str:
@@ -152,7 +216,7 @@ class Episode:
 
     def json_pieces(self) -> Iterator[str]:
         """Every turn has its whole prompt, so the line of a long episode has many megabytes."""
-        record = {"group": self.group, "reward": self.reward, **vars(self)}
+        record = {"group": self.group, "reward": self.reward, "role_rewards": self.role_rewards, **vars(self)}
         record["contexts"] = [vars(context) for context in self.contexts]
         opening = "{"
         for name, value in record.items():
@@ -179,7 +243,7 @@ class Episode:
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"contexts": [], **state})
+        vars(self).update({"contexts": [], "absent_rewards": {}, **state})
         if "turn_rows" in state:
             self.turns = compact.from_rows(vars(self).pop("turn_rows"), Turn)
         for turn in self.turns:
@@ -196,6 +260,7 @@ class Episode:
     def from_json(cls, line: str) -> "Episode":
         record = json.loads(line)
         del record["reward"]  # it is written for readers, and computed here from the turns
+        record.pop("role_rewards", None)  # likewise
         record["turns"] = [_with_all_keys(Turn, turn) for turn in record["turns"]]
         for turn in record["turns"]:
             turn.images = turn.images and [ImageSpan(*span) for span in turn.images]

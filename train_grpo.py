@@ -76,6 +76,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0},
     "distill": {"advantage": "none"},
 }
+_SEQUENCE_CAP = 1.01  # A mean over a whole episode varies far less than one token's ratio.
 
 
 # fmt: off
@@ -92,12 +93,12 @@ def add_algorithm_flags(parser: Parser) -> None:
     add("--epochs", type=COUNT, default=1,
         help="The number of passes over a step's episodes.")
     add("--advantage", default="grpo", metavar="NAME",
-        help="An estimator in advantages.py: grpo, dr_grpo, rloo, reinforce_pp, turn_grpo, "
+        help="An estimator in advantages.py: grpo, dr_grpo, rloo, maxrl, reinforce_pp, turn_grpo, "
              "gae, which adds a critic, or none, which ignores the rewards.")
     add("--gamma", type=FRACTION, default=1.0,
         help="The discount for each sampled token, or for each turn with --advantage turn_grpo.")
     add("--loss", default="clipped", metavar="NAME",
-        help="A loss in losses.py: clipped, gspo or cispo.")
+        help="A loss in losses.py: clipped, gspo, cispo or dppo.")
     add("--loss-average", default="token", metavar="NAME",
         help="What the loss is averaged over: token, episode, or constant for a fixed divisor.")
     add("--clip-low", type=FRACTION, default=0.2,
@@ -107,9 +108,10 @@ def add_algorithm_flags(parser: Parser) -> None:
     add("--dual-clip", type=NOT_NEGATIVE, default=0.0,
         help="A cap on the ratio where the advantage is negative. 0 sets none.")
     add("--correction", default="truncate", metavar="NAME",
-        help="How to correct for the engine's rounding: truncate, mask or none.")
+        help="How to correct for the engine's rounding: truncate, mask, sequence or none.")
     add("--correction-cap", type=bounded(float, 1, above=True), default=2.0,
-        help="The correction's cap on the trainer's probability over the engine's.")
+        help="The correction's cap on the trainer's probability over the engine's. "
+             f"With --correction sequence it is {_SEQUENCE_CAP} unless it is given.")
     add("--kl-coef", type=NOT_NEGATIVE, default=0.0,
         help="The weight of the KL to the starting model. With 0, no reference model is loaded.")
     add("--kl-estimator", default="k3", metavar="NAME",
@@ -134,8 +136,12 @@ def add_algorithm_flags(parser: Parser) -> None:
     add = parser.add_argument_group("distillation").add_argument
     add("--teacher", metavar="MODEL",
         help="A model with the same tokenizer. Each token's advantage gains its log-prob less the policy's.")
-    add("--teacher-coef", type=POSITIVE, default=1.0,
-        help="The weight of that term. With any --algo but distill, it is added to the advantage of the rewards.")
+    add("--teacher-hint", metavar="COLUMN",
+        help="A column of the tasks that only the teacher sees, such as a worked solution. "
+             "Without --teacher, the starting model teaches.")
+    add("--teacher-coef", type=NOT_NEGATIVE, default=1.0,
+        help="The weight of the teacher's term. With any --algo but distill, it is added to the advantage of the "
+             "rewards. 0 turns off an env's own hints.")
 
     add = parser.add_argument_group("critic").add_argument
     add("--gae-lambda", type=FRACTION, default=1.0,
@@ -158,8 +164,10 @@ def parse(description: str | None = None, argv: list[str] | None = None) -> argp
     shared_flags.add_optimizer_flags(parser, lr=1e-6)
     _add_run_flags(parser)
 
-    preset = PRESETS[parser.parse_args(argv).algo]
-    parser.set_defaults(**preset)
+    given = parser.parse_args(argv)
+    parser.set_defaults(**PRESETS[given.algo])
+    if given.correction == "sequence":
+        parser.set_defaults(correction_cap=_SEQUENCE_CAP)
     args = parser.parse_args(argv)
     shared_flags.check_rollout_flags(args)
     _check_names(args)
@@ -259,11 +267,11 @@ def learn(
         rewards=rewards,
         episode=batch.episode,
         turn=batch.turn,
-        group=batch.group,
+        group=batch.role_group,
         values=values,
         gamma=args.gamma,
         gae_lambda=args.gae_lambda,
-        episodes=episodes,
+        episodes=batch.episodes,
         turns=[turn for _, turn in turns],
     )
 
@@ -283,7 +291,9 @@ def learn(
 
     if teacher:
         assert old_scores
-        log_ratio = teacher.logprobs(batch) - old_scores.outputs
+        teachers_view, hint_counts = teacher.view_of(episodes)
+        metrics |= hint_counts
+        log_ratio = teacher.logprobs(teachers_view) - old_scores.outputs
         advantages = advantages + args.teacher_coef * log_ratio
         metrics["policy/teacher_kl"] = -float(log_ratio.mean())
 
@@ -302,7 +312,7 @@ def learn(
     if critic and values is not None:
         optimizer = replace(optimizer, lr=args.critic_lr * factor)
         metrics |= update_critic(critic, batch, mini_batches, values, lambda_returns(rollouts), objective, optimizer)
-    metrics["episode/trained"] = int(in_loss.sum())
+    metrics["episode/trained"] = len(batch.whole[in_loss].unique())
     return metrics
 
 
@@ -443,6 +453,7 @@ class Run:
             ranks = Ranks(args.tensor_parallel)
             collector = Collector(args, ranks, splits, needs_reward, rollout.play_and_close, ChatTemplate)
             self.collector = collector
+            _check_teaching(args, collector.has_hints)
             if args.teacher:
                 teacher_folder = collector.fetch_model("teacher", args.teacher).folder
                 tokenizer = collector.template.tokenizer
@@ -465,16 +476,22 @@ class Run:
     def _load_models(self) -> dict[str, "ShardedModel"]:
         """Returns those that are trained, by their names in a checkpoint."""
         from verbatim.sampling.engine import Handover
+        from verbatim.training.hints import with_hint
         from verbatim.training.teacher import Teacher
 
         collector = self.collector
         self.objective = make_objective(self.args, collector)
         self.policy, self.critic, self.reference = load_models(self.args, collector)
         self.teacher = None
-        if self.args.teacher:
-            config = replace(self.policy.config, folder=collector.models["teacher"].folder)
+        if self.args.teacher or collector.has_hints:
+            config = replace(
+                self.policy.config, folder=collector.models.get("teacher", collector.models["model"]).folder
+            )
             self.teacher = Teacher(config, collector.ranks, self.args.temperature)
             self.teacher.accept_endings_of(collector.model_folder, collector.template)
+        if self.teacher and collector.has_hints:
+            limit = collector.max_context_tokens
+            self.teacher.with_hint = partial(with_hint, template=collector.template, max_context_tokens=limit)
         models = [model for model in (self.policy, self.critic, self.reference, self.teacher) if model]
         self._handover = Handover(collector.engine, self.policy, models, collector.dtype)
         return {"policy": self.policy, "critic": self.critic} if self.critic else {"policy": self.policy}
@@ -551,6 +568,7 @@ def _check_names(args: argparse.Namespace) -> None:
 def _refuse_idle_flags(args: argparse.Namespace, parser: Parser) -> None:
     """A flag that would have no effect is most likely a mistake."""
     import advantages
+    import losses
 
     def refuse(reason: str, *names: str) -> None:
         for name in names:
@@ -561,16 +579,18 @@ def _refuse_idle_flags(args: argparse.Namespace, parser: Parser) -> None:
         refuse("without a critic (--algo ppo)", "critic_lr", "critic_warmup_steps", "gae_lambda", "value_clip")
     if args.advantage in advantages.IGNORE_GAMMA:
         refuse(f"with --advantage {args.advantage}", "gamma")
-    if args.dual_clip and args.loss in ("gspo", "cispo"):
+    if args.dual_clip and args.loss in ("gspo", "cispo", "dppo"):
         refuse(f"with --loss {args.loss}", "dual_clip")
     if not args.kl_coef:
         refuse("without --kl-coef", "kl_estimator", "kl_in")
     if args.correction == "none":
         refuse("with --correction none", "correction_cap")
+    elif args.loss in losses.NEED_NO_CORRECTION:
+        refuse(f"with --loss {args.loss}, which goes by the engine's log-probs itself", "correction", "correction_cap")
     if not args.reward_model:
         refuse("without --reward-model", "reward_model_timeout", "reward_model_weight")
-    if not args.teacher:
-        refuse("without --teacher", "teacher_coef")
+    if not args.teacher_coef:
+        refuse("with --teacher-coef 0", "teacher", "teacher_hint")
     if args.advantage == "none":
         refuse("with --algo distill, which ignores the rewards", "length_penalty_fraction", "max_refills")
     if not args.lora_rank:
@@ -585,8 +605,6 @@ def _check_values(args: argparse.Namespace) -> None:
         raise UserError(f"--max-refills {needs_groups}")
     if args.group_size == 1 and args.advantage in advantages.NEED_GROUPS:
         raise UserError(f"--advantage {args.advantage} {needs_groups}")
-    if args.advantage == "none" and not args.teacher:
-        raise UserError("--algo distill ignores the rewards, so it needs --teacher MODEL to learn from.")
     if args.temperature == 0:
         raise UserError("--temperature 0 has no gradient. For greedy evaluation, use --eval-temperature 0.")
     if args.temperature < 0.01:
@@ -595,6 +613,16 @@ def _check_values(args: argparse.Namespace) -> None:
         raise UserError("--dual-clip must be above 1, or 0 for none.")
     if args.mini_batch_prompts and args.prompts_per_step % args.mini_batch_prompts:
         raise UserError(f"--mini-batch-prompts must divide --prompts-per-step {args.prompts_per_step}.")
+
+
+def _check_teaching(args: argparse.Namespace, has_hints: bool) -> None:
+    """This waits for the env, which may have hints of its own."""
+    if args.teacher or has_hints:
+        return
+    if args.advantage == "none":
+        raise UserError("--algo distill ignores the rewards, so it needs --teacher MODEL, or hints, to learn from.")
+    if args.teacher_coef not in (0, 1):
+        raise UserError("--teacher-coef has no effect without --teacher, --teacher-hint or an env that has hints.")
 
 
 def main(argv: list[str] | None = None) -> int:

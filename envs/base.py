@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 from episode import Episode
 from verbatim.user_error import UserError
@@ -39,6 +40,9 @@ class Step:
     context: list[Message] | None = None  # if given, the next prompt is rendered from these messages alone
     # The env's own notes on this turn, for estimators and for the episode files. They must survive pickling.
     info: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    role: str = field(default="", kw_only=True)  # who gave the reply that this step answers; `reward` is that role's
+    trained: bool = field(default=True, kw_only=True)  # if false, that reply has no loss, and is in no average
+    role_rewards: dict[str, float] = field(default_factory=dict, kw_only=True)  # each goes to that role's last turn
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,14 @@ class Env:
         return None
 
     @classmethod
+    def hint(cls, task: Row, episodes: list[Episode]) -> Any:
+        """For each episode of a finished group, a text that only its teacher sees, or None. Called as `score_group` is.
+
+        An env that has this method is taught by the starting model, unless there is a --teacher.
+        """
+        return None
+
+    @classmethod
     def check_reward_weights(cls, weights: list[float]) -> None:
         """Runs at start-up if --reward-weights is given."""
         raise UserError(f"--reward-weights is for a list of reward functions, and {cls.__name__} is not one.")
@@ -127,6 +139,11 @@ class Endpoint:
     api_key: str = field(repr=False)
     model: str
 
+    def model_for(self, role: str, trained: bool = True) -> str:
+        """The `model` to send with a call that is this role's."""
+        name = f"{self.model}@{quote(role, safe='')}"
+        return name if trained else f"{name}@untrained"
+
 
 class AgentEnv(Env):
     """Write `run`. Each call that it makes to the endpoint is a turn of the episode."""
@@ -136,7 +153,7 @@ class AgentEnv(Env):
         return []
 
     def run(self, task: Row, endpoint: Endpoint) -> Any:
-        """The reward, or a dict of named parts as `ToolEnv.score` gives. May be async."""
+        """The reward, a dict of named parts as `ToolEnv.score` gives, or a dict of rewards by role. May be async."""
         raise NotImplementedError(f"{type(self).__name__} needs a run(task, endpoint) method")
 
 

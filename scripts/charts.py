@@ -14,6 +14,7 @@ SECTIONS = {
     "Learning": [
         Chart("Reward", ["reward/mean"]),
         Chart("Evaluation reward", ["eval/reward"]),
+        Chart("Exploitability", ["eval/exploitability"]),
         Chart("Entropy", ["policy/entropy"]),
         Chart("Supervised loss", ["train/loss", "eval/loss"]),
     ],
@@ -33,10 +34,11 @@ SECTIONS = {
 
 
 def env_charts(logged: set[str]) -> list[Chart]:
-    """One for each of the envs' own metrics among the `logged` names, in training and in evaluation."""
+    """One for each role and each of the envs' own metrics among the `logged` names, in training and in evaluation."""
     names = {name.removeprefix("eval/") for name in logged if name.startswith(("env/", "eval/env/"))}
     has_one_env = len([name for name in names if name.endswith("/reward")]) == 1
-    charts = []
+    roles = {name.removeprefix("eval/") for name in logged if name.startswith(("role/", "eval/role/"))}
+    charts = [Chart(name, [name, f"eval/{name}"]) for name in sorted(roles)]
     for name in sorted(names):
         parent, key = name.rsplit("/", 1)
         is_count = key == "count" and parent in names

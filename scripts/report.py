@@ -51,6 +51,8 @@ def token_spans(episode: Episode) -> list[dict[str, Any]]:
                 "reward": turn.reward,
                 "finish": turn.finish_reason,
                 "rewritten": turn.rewritten,
+                "role": turn.role,
+                "trained": turn.trained,
             }
         )
         seen = turn.prompt_ids + turn.sampled_ids
@@ -72,6 +74,7 @@ def _shown_episode(episode: Episode) -> dict[str, Any]:
     return {
         **vars(episode),
         "reward": episode.reward,
+        "role_rewards": episode.role_rewards,
         "scored": episode.usable,
         "turns": token_spans(episode),
         "contexts": contexts,

@@ -21,6 +21,7 @@ _TRAINED = Use("trained", "Trained: this episode reached the loss.")
 EVALUATED = Use("not trained", "Not trained: this episode is part of an evaluation.")
 _FAILED = Use("not trained", "Not trained: this episode failed, so it has no reward.")
 _SKIPPED = Use("not trained", "Not trained: the first prompt left no room for a reply.")
+_NO_TRAINED_TURN = Use("not trained", "Not trained: only untrained roles moved.")
 _WARM_UP = Use("not trained", "Not trained: only the critic learned in this step (--critic-warmup-steps).")
 _OVERLONG = Use("not trained", "Not trained: a token limit cut one of its replies (--overlong-filter).")
 _REPLACED = Use("not trained", "Not trained: the step kept other groups in place of this one (--max-refills).")
@@ -46,6 +47,8 @@ def _use(episode: Episode, flags: dict[str, Any], row: dict[str, Any], kept_grou
         return _FAILED
     if not episode.turns:
         return _SKIPPED
+    if not episode.usable:
+        return _NO_TRAINED_TURN
     if "episode/trained" not in row:
         return _NO_UPDATE
     if row["step"] <= flags.get("critic_warmup_steps", 0):

@@ -52,8 +52,8 @@ function lineWidths(curves, isClose) {
 }
 
 function legendName(metric) {
-  if (metric.startsWith("env/")) return "training";
-  if (metric.startsWith("eval/env/")) return "evaluation";
+  if (/^(env|role)\//.test(metric)) return "training";
+  if (/^eval\/(env|role)\//.test(metric)) return "evaluation";
   return metric.replace(/^(stop|time)\//, "");
 }
 

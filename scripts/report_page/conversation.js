@@ -28,9 +28,10 @@ function messageElement(episode, place) {
   const message = episode.messages[place];
   const turnIndex = episode.contexts.findIndex((context) => context.reply === place);
   const turn = episode.turns[turnIndex];
-  let heading = message.role;
+  let heading = turn?.role || message.role;
   if (turn) heading += ` · turn ${turnIndex + 1}`;
   if (turn && episode.scored) heading += ` · reward ${short(turn.reward)}`;
+  if (turn && !turn.trained) heading += " · not trained";
   const reasoning = message.reasoning_content ?? message.reasoning ?? message.thinking ?? "";
   return make(
     "div",
@@ -43,12 +44,15 @@ function messageElement(episode, place) {
 }
 
 function showConversation(episode) {
-  const metrics = Object.fromEntries(Object.entries(episode.metrics).map(([name, value]) => [name, short(value)]));
+  const shortened = (numbers) => Object.fromEntries(numbers.map(([name, value]) => [name, short(value)]));
+  const earned = Object.entries(episode.role_rewards).filter(([role]) => role && episode.scored);
   const reward = episode.scored ? `reward ${short(episode.reward)}` : "no reward";
   const parts = [
     note([episode.env, episode.source, reward].filter(Boolean).join(" · ")),
     ...factList("task", "Task", episode.task),
-    ...factList("env-metrics", "The env's metrics", metrics),
+    ...factList("env-metrics", "The env's metrics", shortened(Object.entries(episode.metrics))),
+    ...factList("roles", "What each role earned", shortened(earned)),
+    ...factList("hint", "What only the teacher saw", episode.hint ? { hint: episode.hint } : {}),
   ];
   const contextStarts = new Set(episode.contexts.map((context) => context.start));
   for (const place of episode.messages.keys()) {

@@ -25,7 +25,7 @@ function replyToken(text, logprob, isTrained) {
 function turnElement(run, turn, turnIndex, isTrained) {
   const reply = turn.reply_pieces.map((piece, place) => {
     const logprob = turn.logprobs[place];
-    const element = replyToken(pieceText(run, piece), logprob, isTrained);
+    const element = replyToken(pieceText(run, piece), logprob, isTrained && turn.trained);
     replyTokens.push({ element, turnIndex, place, logprob });
     return element;
   });
@@ -33,7 +33,7 @@ function turnElement(run, turn, turnIndex, isTrained) {
   return make(
     "div",
     { className: "turn" },
-    note(`turn ${turnIndex + 1} · ${reply.length} sampled · ended by ${turn.finish}`),
+    note([`turn ${turnIndex + 1}`, turn.role, `${reply.length} sampled`, `ended by ${turn.finish}`].filter(Boolean).join(" · ")),
     turn.rewritten ? make("div", { className: "rewrite" }, rewrite) : [],
     make("div", { className: "ids" }, turn.prompt_pieces.map((piece) => promptToken(run, piece)), reply),
   );

@@ -1,9 +1,11 @@
 """An agent's call of the model and its answer, and how OpenAI's Chat Completions API writes them."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
@@ -70,6 +72,15 @@ class ModelCall:
     instructions: list[Message] = field(default_factory=list)
     previous_answer: str | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    role: str = ""  # These two come from the `model` that was asked for.
+    trained: bool = True
+
+    def take_role_from(self, model: Any) -> None:
+        """Read what `Endpoint.model_for` has written. A library may have put its provider's name before that."""
+        named = re.fullmatch(rf"(?:.*/)?{MODEL_NAME}@([^@]*)(@untrained)?", str(model))
+        if named:
+            self.role = unquote(named[1])
+            self.trained = not named[2]
 
 
 @dataclass

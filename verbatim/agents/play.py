@@ -195,6 +195,8 @@ class AgentSession:
         # A seed comes from what is asked, and not from when, so the order of calls in parallel does not change it.
         images = getattr(prompt, "images", ())
         identity = content_hash([len(prompt), hash_ids(prompt), max_tokens, call.stop, call.samples, *images])
+        if call.role:
+            identity = content_hash([identity, call.role])
         sampling = _Sampling(call, pending, messages)
         requests = {}
         for _ in range(call.samples):
@@ -270,6 +272,8 @@ class AgentSession:
             return  # The agent has ended without it, so it had no part in the reward.
         self._answers[answer.id] = (self._turn_count, len(call.instructions))
         for turn, choice in zip(turns, choices, strict=True):
+            turn.role = call.role
+            turn.trained = call.trained
             self._history.add(turn, sampling.messages, call.tools, choice.message)
             self._turn_count += 1
 
@@ -365,7 +369,7 @@ def play_agent(job: Job, episode: Episode, worker: EnvWorker, template: Any, set
     except EnvTimeout as timeout:
         _conclude(episode, session, timeout, has_returned=False)
     else:
-        _conclude(episode, session, _outcome(running), has_returned=running.exception() is None)
+        _conclude(episode, session, _outcome(running, episode), has_returned=running.exception() is None)
     finally:
         history.finish()
         episode.metrics |= session.metrics()
@@ -387,26 +391,30 @@ def _conclude(episode: Episode, session: AgentSession, outcome: Step | BaseExcep
     if limit and not episode.turns:
         say_once("skipped", f"note: an agent's first call was refused, so its episode is skipped. {limit.message}")
     elif isinstance(outcome, Step):
-        episode.add_step(outcome)
+        episode.add_late_step(outcome)
     else:
         last_line = describe_failure(outcome).rpartition("\n")[2]
         say_once("ran out", f"note: an agent that runs out of turns or context with no reward scores 0: {last_line}")
 
 
-def _outcome(running: Future[Any]) -> Step | BaseException:
+def _outcome(running: Future[Any], episode: Episode) -> Step | BaseException:
     """The agent's reward, or the reason why it gave none."""
     error = running.exception()
     if error is not None:
         return error
     try:
-        return checked_step(_as_step(running.result()), "run")
+        return checked_step(_as_step(running.result(), episode), "run")
     except UserError as invalid:
         return invalid
 
 
-def _as_step(returned: Any) -> Step:
+def _as_step(returned: Any, episode: Episode) -> Step:
+    if isinstance(returned, Step):
+        return returned
     if not isinstance(returned, Mapping):
         return Step(returned)
+    if any(turn.role in returned for turn in episode.turns if turn.role):
+        return Step(role_rewards=dict(returned))
     metrics = {_without_keys(str(name)): value for name, value in returned.items()}
     return Step(_total(returned, "run"), metrics=metrics)
 

@@ -207,7 +207,9 @@ async def _answer(api: ModuleType, request: web.Request) -> web.Response:
     request_name = request.headers.get("Idempotency-Key", "")
     is_retry = bool(request_name) or request.headers.get("x-stainless-retry-count", "0") != "0"
     digest = hashlib.sha256(f"{request.path} {request_name!r} ".encode() + data).digest()
-    pending = queue.ask(api.read_call(body), digest, is_retry)
+    call = api.read_call(body)
+    call.take_role_from(body.get("model"))
+    pending = queue.ask(call, digest, is_retry)
     was_answered = pending.outcome.done()
     start = time.monotonic()
     try:

@@ -4,12 +4,13 @@ import argparse
 import bisect
 import copy
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, compress
 from pathlib import Path
 from typing import Any
 
@@ -484,7 +485,7 @@ class Conversations:
 
     def _examples(self, row: Row) -> list[Example]:
         """The row as it will be trained. It raises if the template cannot show it."""
-        row_examples = read_examples(_with_replies_found(row, self.template))
+        row_examples = read_examples(_with_wanted_turns(_with_replies_found(row, self.template), self._min_reward))
         if self.last_only:
             row_examples = [replace(row_examples[-1], places=row_examples[-1].places[-1:])]
         return [self._checked(example) for example in row_examples]
@@ -586,11 +587,32 @@ def _is_wanted(row: Row, min_reward: float | None) -> bool:
         failed = row["stop_reason"] in ("error", "timeout")
         if failed or not row.get("turns"):
             return False
+        if _has_roles(row):
+            return any(_wanted_turns(row, min_reward))
     if min_reward is None:
         return True
     if not isinstance(row.get("reward"), int | float):
         raise ValueError('--min-reward needs a number in a "reward" column, as logged episodes have')
     return row["reward"] >= min_reward
+
+
+def _has_roles(row: Row) -> bool:
+    turns = row["turns"] if is_logged_episode(row) and row.get("role_rewards") else []
+    return any(turn.get("role") or turn.get("trained") is False for turn in turns)
+
+
+def _wanted_turns(row: Row, min_reward: float | None) -> list[bool]:
+    """For each turn of a logged episode with roles, whether it was trained and its role earned enough."""
+    least = -math.inf if min_reward is None else min_reward
+    return [turn["trained"] and row["role_rewards"][turn.get("role", "")] >= least for turn in row["turns"]]
+
+
+def _with_wanted_turns(row: Row, min_reward: float | None) -> Row:
+    if not _has_roles(row):
+        return row
+    last_places = _assistant_places(row["messages"])[-len(row["turns"]) :]
+    contexts = row.get("contexts") or [{"start": 0, "reply": place} for place in last_places]
+    return row | {"contexts": list(compress(contexts, _wanted_turns(row, min_reward)))}
 
 
 def _episode_files(folder: Path) -> list[str]:

@@ -303,6 +303,8 @@ def _what_needs_weights(flag: str, flags: dict[str, Any]) -> str | None:
         return "the LoRA adapter"
     if flags.get("kl_coef"):
         return "the KL's reference"
+    if flags.get("teacher_hint") and not flags.get("teacher"):
+        return "distillation"
     return None
 
 
@@ -386,7 +388,8 @@ MAY_CHANGE = {
 }
 # Evaluations from before and after a change to one of these cannot be compared.
 _DECIDE_EVALUATION = {
-    *("env", "env_kwargs", "reward_weights", "reward_model", "reward_model_weight", "teacher", "train_on"),
+    *("env", "env_kwargs", "reward_weights", "reward_model", "reward_model_weight", "train_on"),
+    *("teacher", "teacher_hint"),
     *("eval_data", "eval_tasks", "eval_temperature", "eval_top_p"),
     *("max_turns", "max_turn_tokens", "max_context_tokens", "temperature", "stop", "retokenize", "single_message"),
     *("chat_template", "chat_template_kwargs", "tool_format", "processor_kwargs", "raw_prompts"),

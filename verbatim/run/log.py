@@ -37,6 +37,7 @@ HEADLINE = {
     "time/step": ("secs", ".1f"),
     "eval/reward": ("| eval reward", ".3f"),
     "eval/reward_stderr": ("+-", ".3f"),
+    "eval/exploitability": ("exploitability", ".3f"),
     "eval/teacher_kl": ("teacher kl", ".3f"),
     "eval/loss": ("| eval loss", ".3f"),
 }
@@ -46,6 +47,7 @@ TROUBLE = (
     "episode/failed",
     "episode/skipped",
     "episode/retried_steps",
+    "episode/unhinted",
     "eval/failed",
     "eval/skipped",
     "policy/skipped_updates",

@@ -22,18 +22,20 @@ def grouped(
 
 
 def is_tied(group: list[Episode]) -> bool:
-    rewards = {episode.reward for episode in group if episode.usable}
-    return len(rewards) < 2
+    """Whether each role earned the same in all of the group's episodes."""
+    parts = [part for episode in group if episode.usable for part in episode.by_role()]
+    by_role = grouped(parts, lambda part: part.turns[0].role)
+    return all(len({part.reward for part in same_role}) < 2 for same_role in by_role.values())
 
 
 def summarise(episodes: list[Episode]) -> dict[str, float]:
     """The metrics of a step's episodes. Failed and skipped ones are counted, but are in no mean reward or length."""
     usable = [episode for episode in episodes if episode.usable]
-    turns = [turn for episode in usable for turn in episode.turns]
+    turns = [turn for episode in usable for turn in episode.turns if turn.trained]
     metrics: dict[str, float] = {
         "episode/count": len(episodes),
         "episode/failed": _count(episode.failed for episode in episodes),
-        "episode/skipped": _count(not episode.turns and not episode.failed for episode in episodes),
+        "episode/skipped": _count(not episode.usable and not episode.failed for episode in episodes),
         "tokens/sampled": sum(episode.sampled_tokens for episode in episodes),
         "template/rewrites": _count(turn.rewritten for turn in turns),
     }
@@ -42,10 +44,10 @@ def summarise(episodes: list[Episode]) -> dict[str, float]:
     if usable:
         metrics |= {
             "reward/mean": fmean(episode.reward for episode in usable),
-            "reward/std": pstdev(episode.reward for episode in usable),
+            "reward/std": pstdev(part.reward for episode in usable for part in episode.by_role()),
             "reward/tied_groups": _share(is_tied(group) for group in grouped(usable).values()),
             "episode/turns": len(turns) / len(usable),
-            "episode/sampled_tokens": fmean(episode.sampled_tokens for episode in usable),
+            "episode/sampled_tokens": sum(turn.sampled_count for turn in turns) / len(usable),
             "episode/cut_turns": _share(turn.finish_reason == "length" for turn in turns),
         }
     for env, env_episodes in _by_env(usable).items():
@@ -54,7 +56,17 @@ def summarise(episodes: list[Episode]) -> dict[str, float]:
     for source, source_episodes in _by_source(usable).items():
         metrics[f"data/{source}/reward"] = fmean(episode.reward for episode in source_episodes)
         metrics[f"data/{source}/episodes"] = len(source_episodes)
-    return metrics
+    return metrics | _role_means(episodes)
+
+
+def _role_means(episodes: list[Episode]) -> dict[str, float]:
+    """Each named role's mean reward, over the episodes in which it moved or was paid."""
+    rewards = defaultdict(list)
+    for episode in episodes:
+        for role, reward in episode.role_rewards.items():
+            if role and not episode.failed:
+                rewards[role].append(reward)
+    return {f"role/{role}/reward": fmean(rewards[role]) for role in sorted(rewards)}
 
 
 def _count(conditions: Iterable[bool]) -> int:
@@ -114,7 +126,7 @@ def summarise_evaluation(episodes: list[Episode], samples: int, pass_reward: flo
         if f"episode/{name}" in summary:
             metrics[name] = summary[f"episode/{name}"]
     for name, value in summary.items():
-        if name.startswith("env/"):
+        if name.startswith(("env/", "role/")):
             metrics[name] = value
     for env, env_episodes in _by_env(episodes).items():
         for name, value in _scores(env_episodes, samples, pass_reward).items():

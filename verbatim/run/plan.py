@@ -51,8 +51,8 @@ class Job:
             held.append(Held(shape, frozen=0, trained=shape.weights))
         if getattr(args, "kl_coef", 0) and not args.lora_rank:
             held.append(Held(shape, frozen=shape.weights, trained=0))
-        if getattr(args, "teacher", None):
-            teacher = _shape(_config_folder(args.teacher))
+        if getattr(args, "teacher", None) or getattr(args, "teacher_hint", None):
+            teacher = _shape(_config_folder(args.teacher or args.model))
             held.append(Held(teacher, frozen=teacher.weights, trained=0))
         job = cls(held, context_limit(folder, args.max_context_tokens), None, hybrid_shard=args.hybrid_shard)
         if "engine" in args:

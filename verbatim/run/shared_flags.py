@@ -397,6 +397,7 @@ def _defaults_of(*add_flags: Callable[[Parser], Any]) -> dict[str, Any]:
 # What each shared flag means where it is missing. rollout.py takes no steps, and train_sft.py has no engine.
 _ABSENT = _defaults_of(add_template_flags, add_rollout_flags, partial(add_optimizer_flags, lr=0), add_run_flags)
 _ABSENT |= {"steps": 0, "log_episodes": 0, "max_staleness": 0, "offload": False}
+_ABSENT |= {"teacher_hint": None, "teacher_coef": 0.0}
 
 
 def is_due(step: int, every: int, last_step: int) -> bool:

@@ -76,6 +76,7 @@ def show_outcome(episode: Episode) -> None:
     if episode.usable:
         metrics = "".join(f", {name} {value:g}" for name, value in episode.metrics.items())
         say(f"[reward {episode.turns[-1].reward:g}]")
+        metrics += "".join(f", {role} earned {reward:g}" for role, reward in episode.role_rewards.items() if role)
         say(f"[{episode.stop_reason}: total reward {episode.reward:g}{metrics}]")
     else:
         say(f"[{episode.stop_reason}: no reward]")

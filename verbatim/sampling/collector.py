@@ -22,7 +22,7 @@ from verbatim.run.metrics import summarise_evaluation
 from verbatim.run.setup import Setup
 from verbatim.sampling.conversation import RolloutConfig, raw_text, refuse_rendered
 from verbatim.sampling.engine import Engine, EngineConfig
-from verbatim.sampling.group_rewards import group_scorer
+from verbatim.sampling.group_rewards import gives_hints, group_scorer, hint_in
 from verbatim.sampling.partial_rollouts import PartialRollouts
 from verbatim.sampling.sampler import Sampler
 from verbatim.sampling.scheduler import FinishGroup, Job, Play, Scheduler, StartPlay
@@ -64,6 +64,7 @@ class Collector(Setup):
         self.splits = splits
         self._has_warned_of_prefills = False
         self.tasks = self._load_tasks(needs_reward)
+        self.has_hints = self._find_hints()
         self.config = RolloutConfig(
             max_turns=args.max_turns,
             max_turn_tokens=args.max_turn_tokens,
@@ -195,7 +196,25 @@ class Collector(Setup):
             reward_weights=self.args.reward_weights,
         )
         start_play = partial(self._play, template=self.template, config=config)
-        return start_play, group_scorer(self.template, config, info)
+        finish_group = group_scorer(self.template, config, info)
+        if self.has_hints:
+            finish_group = partial(finish_group, hint_column=self.args.teacher_hint, asks_for_hints=True)  # type: ignore[call-arg]
+        return start_play, finish_group
+
+    def _find_hints(self) -> bool:
+        """Whether training tasks come with hints, from --teacher-hint or from their env."""
+        column = self.args.teacher_hint
+        if "train" not in self.splits or not self.args.teacher_coef:
+            return False
+        tasks = self.tasks["train"]
+        count = min(len(tasks), TRIAL_TASKS if column or not self.args.env else 1)
+        tried = (tasks[number * len(tasks) // count] for number in range(count))
+        if not column:
+            return any(gives_hints(task.make_env.func) for task in tried)
+        if not any(hint_in(task.row, column) for task in tried):
+            found = ", ".join(tasks[0].record)
+            raise UserError(f"--teacher-hint {column}: none of {count} tasks has text in that column (found: {found}).")
+        return True
 
     def _load_tasks(self, needs_reward: bool) -> dict[str, Any]:
         args = self.args

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from itertools import compress
 from typing import Any
 
 import torch
@@ -46,7 +47,8 @@ class RewardModel:
         messages = episode.messages
         tools = episode.tools
         if episode.contexts:
-            messages, tools = episode.conversation(episode.contexts[-1])  # The score goes to the last turn.
+            trained = compress(episode.contexts, [turn.trained for turn in episode.turns])
+            messages, tools = episode.conversation(list(trained)[-1])  # The score goes to the last turn.
         messages = with_images_as_text(messages)
         if self.template:
             text = self.template.render(messages, tools, add_generation_prompt=False)

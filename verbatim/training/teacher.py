@@ -1,5 +1,6 @@
 """On-policy distillation: the student samples, and a frozen teacher scores each of its tokens on the same tree."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,8 @@ class Teacher(Policy):
 
     def __init__(self, config: ModelConfig, ranks: Ranks, temperature: float) -> None:
         super().__init__(config, ranks, temperature, frozen=True)
+        # It gives an episode as the teacher sees it, or None for one that gets no hint. A run with hints sets it.
+        self.with_hint: Callable[[Episode], Episode | None] | None = None
         self._last_id = self.model.config.get_text_config().vocab_size - 1
 
     def accept_endings_of(self, student_folder: Path, template: Any) -> None:
@@ -59,6 +62,15 @@ class Teacher(Policy):
         tokens = " or ".join(template.codec.decode([id]) for id in self.root.ending_ids)
         say(f"note: the teacher and the student may end on different tokens, so it scores {tokens} as one ending.")
 
+    def view_of(self, episodes: list[Episode]) -> tuple[TokenBatch, dict[str, float]]:
+        """The episodes' sampled tokens, in their order but with the hints in their prompts, and how many got one."""
+        if self.with_hint is None:
+            return TokenBatch(episodes), {}
+        hinted = [self.with_hint(episode) for episode in episodes]
+        unhinted_count = sum(one is None for one in hinted)
+        batch = TokenBatch([one or episode for one, episode in zip(hinted, episodes, strict=True)])
+        return batch, {"episode/hinted": len(episodes) - unhinted_count, "episode/unhinted": unhinted_count}
+
     def logprobs(self, batch: TokenBatch) -> Tensor:
         """[tokens]: its log-prob of each token that the student sampled."""
         return self.score(batch.turns(batch.everything), batch.size).outputs
@@ -67,7 +79,8 @@ class Teacher(Policy):
         """An estimate of KL(student, teacher) for each token, from episodes that the student sampled."""
         batch = TokenBatch(episodes)
         student_logprobs = student.score(batch.turns(batch.everything), batch.size).outputs
-        return float((student_logprobs - self.logprobs(batch)).mean())
+        own_view, _ = self.view_of(episodes)
+        return float((student_logprobs - self.logprobs(own_view)).mean())
 
     def _checked(self, run: list[Any]) -> tuple[MicroBatch, list[TurnFault]]:
         """Models pad their vocabularies to different sizes, as Qwen2.5's do. Its last id stands in for any more."""

@@ -13,9 +13,15 @@ from verbatim.training.prefix_tree import PlacedTurn, StepTree, StepTurns
 
 
 class TokenBatch:
-    """Every rank builds the same one. Sets of episodes are boolean tensors over `episodes`."""
+    """Every rank builds the same one. Sets of episodes are boolean tensors over `episodes`.
+
+    Each trained role of an episode counts as an episode here, so an episode's tokens always lie together.
+    """
 
     def __init__(self, episodes: list[Episode]) -> None:
+        parts = [episode.by_role() for episode in episodes]
+        self.whole = torch.repeat_interleave(torch.tensor(list(map(len, parts))))  # [episodes], the one it is a part of
+        episodes = list(chain.from_iterable(parts))
         turns = []
         sampled_counts = []
         episode_lengths = []
@@ -39,6 +45,9 @@ class TokenBatch:
         self.episodes = episodes
         self.lengths = torch.tensor(episode_lengths)  # [episodes]
         self.group = groups.unique(return_inverse=True)[1]  # [episodes], renumbered from 0 without gaps
+        peers = [(episode.group, *episode.trained_roles) for episode in episodes]
+        numbers = {key: number for number, key in enumerate(sorted(set(peers)))}
+        self.role_group = torch.tensor([numbers[key] for key in peers])  # [episodes], one for each role of each group
         self.everything = torch.ones(len(episodes), dtype=torch.bool)  # [episodes]
         self.turn_ends = turn_lengths.cumsum(0)  # [turns], one past each turn's last token
 

@@ -33,6 +33,7 @@ BUILT_IN = {
     "judge": "judge:Judge",
     "skyrl_gym": "skyrl:SkyrlGym",
     "reasoning_gym": "reasoning:ReasoningGym",
+    "textarena": "text_arena:TextArena",
 }
 
 

@@ -53,15 +53,7 @@ def checked_step(step: Any, method: str = "step") -> Step:
     """A copy that holds plain Python values. Metrics that are not numbers are left out."""
     if not isinstance(step, Step):
         raise UserError(f"the env's {method}() must return a Step, not {step!r:.80}.")
-    if isinstance(step.reward, int) and abs(step.reward) > sys.float_info.max:  # It may be too long to print.
-        raise UserError(f"the env's {method}() gave a reward that is too large for a float. Scale it down.")
-    if not _is_number(step.reward):
-        raise UserError(f"the env's {method}() gave the reward {step.reward!r:.80}, which is not a finite number.")
-    if abs(float(step.reward)) > MAX_REWARD:
-        raise UserError(
-            f"the env's {method}() gave the reward {float(step.reward):g}, and training takes none beyond "
-            f"{MAX_REWARD:g} in size. Scale it down or clip it."
-        )
+    reward = _checked_reward(step.reward, method)
     try:
         done = bool(step.done)
         observation = step.observation or ""
@@ -73,9 +65,30 @@ def checked_step(step: Any, method: str = "step") -> Step:
     metrics = {str(name): float(value) for name, value in reported.items() if _is_number(value)}
     checked = Step()
     vars(checked).update(vars(step))  # This keeps any field that a fork has added.
-    vars(checked).update(reward=float(step.reward), done=done, observation=observation, metrics=metrics)
+    vars(checked).update(reward=reward, done=done, observation=observation, metrics=metrics)
     checked.info = _checked_info(checked.info or {}, method)
+    roles = checked.role_rewards or {}
+    if not isinstance(roles, Mapping) or not all(isinstance(role, str) for role in [checked.role, *roles]):
+        raise UserError(
+            f"the env's {method}() must give a role as a string, and role_rewards as a dict by role, "
+            f"not {checked.role!r:.40} and {roles!r:.80}."
+        )
+    checked.role_rewards = {role: _checked_reward(earned, method) for role, earned in roles.items()}
+    checked.trained = bool(checked.trained)
     return checked
+
+
+def _checked_reward(reward: Any, method: str) -> float:
+    if isinstance(reward, int) and abs(reward) > sys.float_info.max:  # It may be too long to print.
+        raise UserError(f"the env's {method}() gave a reward that is too large for a float. Scale it down.")
+    if not _is_number(reward):
+        raise UserError(f"the env's {method}() gave the reward {reward!r:.80}, which is not a finite number.")
+    if abs(float(reward)) > MAX_REWARD:
+        raise UserError(
+            f"the env's {method}() gave the reward {float(reward):g}, and training takes none beyond "
+            f"{MAX_REWARD:g} in size. Scale it down or clip it."
+        )
+    return float(reward)
 
 
 def _checked_info(info: Any, method: str) -> dict[str, Any]:
@@ -164,4 +177,4 @@ def add_late_reward(episode: Episode, result: Any, method: str) -> None:
         step = checked_step(result if isinstance(result, Step) else Step(result), method)
     except UserError as error:
         return fail(episode, error)
-    episode.add_step(step)
+    episode.add_late_step(step)
