@@ -1,10 +1,11 @@
 """Models of real shapes with random weights, for checks and benchmarks that download nothing."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from verbatim.templates.renderer import read_template
@@ -107,9 +108,12 @@ def shrunk(shape: dict[str, Any]) -> dict[str, Any]:
     return tiny
 
 
-def save_random_model(folder: Path, shape: dict[str, Any], device: torch.device) -> Path:
-    """Save a model with random weights. They are drawn on `device`, since a CPU takes a minute to draw many."""
-    tokenizer = _byte_tokenizer()
+def save_random_model(folder: Path, shape: dict[str, Any], device: torch.device, texts: Sequence[str] = ()) -> Path:
+    """Save a model with random weights. They are drawn on `device`, since a CPU takes a minute to draw many.
+
+    Its tokenizer has a token for each byte, and for the commonest words of `texts`.
+    """
+    tokenizer = _make_tokenizer(texts, shape["vocab_size"])
     end_id = tokenizer.eos_token_id
     config = AutoConfig.for_model(**shape, bos_token_id=None, eos_token_id=end_id, pad_token_id=end_id)
     torch.manual_seed(0)
@@ -120,11 +124,14 @@ def save_random_model(folder: Path, shape: dict[str, Any], device: torch.device)
     return folder
 
 
-def _byte_tokenizer() -> Any:
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({character: id for id, character in enumerate(alphabet)}, merges=[]))
+def _make_tokenizer(texts: Sequence[str], most_ids: int) -> Any:
+    markers = ["<|im_start|>", "<|im_end|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
-    core.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    trainer = trainers.BpeTrainer(vocab_size=most_ids - len(markers), initial_alphabet=alphabet, show_progress=False)
+    core.train_from_iterator(texts, trainer)
+    core.add_special_tokens(markers)
     template = read_template("chatml", None)
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=template)

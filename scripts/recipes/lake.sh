@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# GRPO on a frozen lake, with a tiny model that is made from nothing. It runs on a CPU, in a few minutes.
+# Extra flags override these, such as --seed 1 --out runs/lake-1. All runs start from runs/lake-start.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/../.." && pwd)
+"$root/scripts/setup.sh"
+python=$root/.venv/bin/python env=$root/scripts/recipes/lake.py:Lake start=$root/runs/lake-start
+
+"$python" "$root/scripts/tiny_model.py" "$env" "$start"
+"$python" "$root/scripts/recipes/lake.py"
+exec "$python" "$root/train_grpo.py" --model "$start/model" --env "$env" --engine transformers --dtype float32 \
+  --prompts-per-step 16 --group-size 8 --max-turns 14 --max-turn-tokens 2 --batched --log-episodes 8 \
+  --lr 5e-4 --lr-warmup-steps 5 --steps 80 --eval-every 20 "$@"
