@@ -19,6 +19,7 @@ from chat_template import ChatTemplate
 from verbatim.console import say
 from verbatim.model_files import check_same_weights, load_tokenizer, quiet_libraries
 from verbatim.run import shared_flags
+from verbatim.run.branches import run_and_step_of
 from verbatim.run.folder import (
     TEMPLATE_FILE,
     earlier_template,
@@ -321,17 +322,6 @@ def _cause(error: BaseException) -> str:
     return first_line(error)
 
 
-def _sound_step(checkpoints: Checkpoints, path: Path) -> int:
-    """The step of the checkpoint that the user named."""
-    for step in checkpoints.steps():
-        if checkpoints.path(step) == path.resolve():
-            problem = checkpoints.damage(step)
-            if problem:
-                raise UserError(f"{path} is damaged: {problem}.")
-            return step
-    raise UserError(f"{path} is not a checkpoint. The run has steps: {checkpoints.steps()}.")
-
-
 def _check_unused(folder: Path) -> None:
     if folder.is_file() or any(folder.glob("*")):
         raise UserError(f"{folder} already holds files. Choose a new folder.")
@@ -352,14 +342,8 @@ def _template_at(run: Path, step: int, flags: argparse.Namespace, model_folder: 
         return ChatTemplate.from_flags(argparse.Namespace(**vars(flags) | {"chat_template": str(file)}), model_folder)
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = shared_flags.make_parser(__doc__)
-    parser.add_argument("checkpoint", type=Path, help="A folder such as RUN/checkpoints/step-000010.")
-    parser.add_argument("folder", type=Path, help="A new folder for the model. A LoRA adapter goes beside it.")
-    parser.add_argument("--model", help="The model that the run started from, if it has moved since.")
-    args = parser.parse_args(argv)
-    quiet_libraries()
-
+def export_checkpoint(checkpoint: Path, target: Path, model: str | None = None) -> ChatTemplate:
+    """Write it as a Hugging Face folder. `model` is the one that its run started from, if that has moved."""
     import torch
 
     from verbatim.ranks import Ranks
@@ -367,19 +351,18 @@ def main(argv: list[str] | None = None) -> None:
     from verbatim.training.policy import Policy
     from verbatim.training.sharding import ModelConfig
 
-    source = args.checkpoint.resolve()
-    if source.parent.name != "checkpoints":
-        raise UserError(f"{args.checkpoint} is not a checkpoint. Name one such as RUN/checkpoints/step-000010.")
-    run = source.parent.parent
+    run, step = run_and_step_of(checkpoint)
     run_config = read_config(run)
 
     ranks = Ranks()
     checkpoints = Checkpoints(run, ranks)
-    step = _sound_step(checkpoints, args.checkpoint)
+    problem = checkpoints.damage(step)
+    if problem:
+        raise UserError(f"{checkpoint} is damaged: {problem}.")
     flags = argparse.Namespace(**flags_at(run_config, step))
-    flags.model = args.model or flags.model
+    flags.model = model or flags.model
     flags.out = str(run)
-    folder = args.folder.resolve()
+    folder = target.resolve()
     _check_unused(folder)
     if flags.lora_rank:
         _check_unused(adapter_folder(folder))
@@ -396,6 +379,17 @@ def main(argv: list[str] | None = None) -> None:
     policy.managed_optimizer = None  # Only the weights are read, so it does not matter which optimizer trained them.
     checkpoints.load(step, {"policy": policy})
     export(folder, policy, template, flags.model)
+    return template
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = shared_flags.make_parser(__doc__)
+    parser.add_argument("checkpoint", type=Path, help="A folder such as RUN/checkpoints/step-000010.")
+    parser.add_argument("folder", type=Path, help="A new folder for the model. A LoRA adapter goes beside it.")
+    parser.add_argument("--model", help="The model that the run started from, if it has moved since.")
+    args = parser.parse_args(argv)
+    quiet_libraries()
+    template = export_checkpoint(args.checkpoint, args.folder, args.model)
     say(f"wrote {args.folder}")
     say(f"to serve it: {serve_command(template, args.folder)}")
 

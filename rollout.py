@@ -3,14 +3,18 @@
 python rollout.py --env calculator --eval-tasks 16
 python rollout.py --env calculator --play
 python rollout.py --model runs/mine/model --env gsm8k --eval-data test.jsonl --eval-samples 8
+python rollout.py --run runs/mine --model runs/mine/checkpoints/step-000020
 """
 
 import argparse
 import copy
+import gc
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from chat_template import ChatTemplate
@@ -20,6 +24,8 @@ from verbatim.console import say
 from verbatim.data.tasks import DataOptions, load_tasks
 from verbatim.model_files import quiet_libraries
 from verbatim.run import shared_flags
+from verbatim.run.branches import is_checkpoint, run_and_step_of, take_as_defaults
+from verbatim.run.folder import files_by_step, flags_at, read_config
 from verbatim.sampling.conversation import Conversation, RolloutConfig
 from verbatim.sampling.group_rewards import group_scorer
 from verbatim.sampling.scheduler import (
@@ -41,6 +47,7 @@ from verbatim.workers.threads import EnvWorker
 
 # What needs torch is imported inside the functions, so that --help answers at once.
 if TYPE_CHECKING:
+    from verbatim.ranks import Ranks
     from verbatim.sampling.engine import Engine
 
 
@@ -122,6 +129,9 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     shared_flags.add_template_flags(parser)
     shared_flags.add_rollout_flags(parser)
     add = parser.add_argument_group("run").add_argument
+    add("--run", metavar="FOLDER",
+        help="Take this run's flags as the defaults, and its newest weights unless --model names others. "
+             "--model may be a checkpoint.")
     add("--out", metavar="FOLDER", help="Also write the metrics and the episodes to this folder.")
     add("--seed", type=shared_flags.COUNT_OR_ZERO, default=0, help="The seed for sampling.")
     add("--log-episodes", type=shared_flags.COUNT_OR_ALL, default=-1,
@@ -132,11 +142,53 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         help="Type the replies yourself, and see the env's observations and rewards. No model is loaded.")
     add("--wandb-project", help="Also log to this project of Weights & Biases.")
     args = parser.parse_args(argv)
+    if args.run:
+        _take_flags_of_run(parser, args)
+        args = parser.parse_args(argv)
     shared_flags.check_rollout_flags(args)
     if args.play and (args.out or args.wandb_project or args.reward_model):
         parser.error("--play logs nothing and loads no model, so it takes no --out, --wandb-project or --reward-model")
     return args
 # fmt: on
+
+
+def _take_flags_of_run(parser: shared_flags.Parser, given: argparse.Namespace) -> None:
+    run = Path(given.run)
+    config = read_config(run)
+    checkpoints = files_by_step(run / "checkpoints", "step")
+    model = given.model
+    if "model" not in given.given:
+        saved = [run / "model", *checkpoints.values()]  # A run that was extended may have got beyond its export.
+        model = next((str(path) for path in reversed(saved) if path.exists()), config["flags"]["model"])
+    flags = config["flags"]
+    if is_checkpoint(model) and run_and_step_of(model)[0] == run.resolve():
+        flags = flags_at(config, run_and_step_of(model)[1])
+    left_out = ["wandb_project", "log_episodes", "tensor_parallel", "gpu_memory_fraction"]
+    if "data" in given.given:
+        left_out.append("eval_data")  # It would be scored in place of the tasks that were asked for.
+    if given.play:
+        left_out += ["reward_model", "reward_model_url"]
+    take_as_defaults(parser, given, flags | {"model": model}, but=left_out)
+    if not given.play:
+        say(f"scoring {model} with the flags of {run}")
+
+
+@contextmanager
+def _exported(model: str, ranks: "Ranks") -> Iterator[str]:
+    """The model as an engine can load it. A checkpoint is exported to a temporary folder."""
+    if not is_checkpoint(model):
+        yield model
+        return
+    import torch
+
+    from checkpoint import export_checkpoint
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(ranks.gather(scratch)[0], "model")
+        export_checkpoint(Path(model), folder)
+        gc.collect()
+        torch.cuda.empty_cache()
+        yield str(folder)
 
 
 def _play_by_hand(args: argparse.Namespace) -> None:
@@ -172,12 +224,21 @@ def main(argv: list[str] | None = None) -> None:
         return _play_by_hand(args)
     from verbatim.hardware import keep_freed_memory
     from verbatim.ranks import Ranks
-    from verbatim.run.log import RunLog
-    from verbatim.sampling.collector import Collector
 
     keep_freed_memory()
     ranks = Ranks(args.tensor_parallel)
+    with _exported(args.model, ranks) as model:
+        _evaluate(args, model, ranks)
+
+
+def _evaluate(args: argparse.Namespace, model: str, ranks: "Ranks") -> None:
+    from verbatim.run.log import RunLog
+    from verbatim.sampling.collector import Collector
+
+    named_model = args.model
+    args.model = model
     collector = Collector(args, ranks, ["eval"], play=play_and_close, template_class=ChatTemplate)
+    args.model = named_model  # The log names a checkpoint, and not its export.
     folder = None
     if args.out or args.wandb_project:
         folder = collector.claim_folder("rollout")

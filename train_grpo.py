@@ -23,6 +23,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import rollout
@@ -32,6 +33,7 @@ from episode import Episode
 from verbatim.console import say
 from verbatim.model_files import quiet_libraries
 from verbatim.run import shared_flags
+from verbatim.run.branches import flags_of_branch, logged_tokens, start_branch, take_as_defaults
 from verbatim.run.metrics import TieWatch, grouped, is_tied, summarise
 from verbatim.run.shared_flags import (
     COUNT,
@@ -168,6 +170,8 @@ def parse(description: str | None = None, argv: list[str] | None = None) -> argp
     parser.set_defaults(**PRESETS[given.algo])
     if given.correction == "sequence":
         parser.set_defaults(correction_cap=_SEQUENCE_CAP)
+    if given.from_checkpoint:
+        _take_flags_of_branch(parser, given)
     args = parser.parse_args(argv)
     shared_flags.check_rollout_flags(args)
     _check_names(args)
@@ -176,8 +180,23 @@ def parse(description: str | None = None, argv: list[str] | None = None) -> argp
     return args
 
 
+def _take_flags_of_branch(parser: Parser, given: argparse.Namespace) -> None:
+    """The checkpoint's flags become the defaults, but for those that a new --algo or --correction sets anew."""
+    saved = flags_of_branch(given.from_checkpoint, given.out)
+    set_anew: set[str] = set()
+    if "algo" in given.given and given.algo != saved["algo"]:
+        set_anew.update(PRESETS[given.algo], PRESETS.get(saved["algo"], ()))
+    if "correction" in given.given and given.correction != saved["correction"]:
+        set_anew.add("correction_cap")
+    take_as_defaults(parser, given, saved, but=set_anew)
+
+
 def _add_run_flags(parser: Parser) -> None:
     add = shared_flags.add_run_flags(parser)
+    add("--max-sampled-tokens", type=COUNT, metavar="N",
+        help="End after the step in which training has sampled this many tokens in all, unless --steps comes first.")
+    add("--from-checkpoint", metavar="PATH",
+        help="Start a new --out from this checkpoint's weights, optimizer and step. Its run's flags are the defaults.")
     add("--log-episodes", type=COUNT_OR_ALL, default=32,
         help="How many episodes to write for each step and each evaluation: the worst, the best, and a spread over "
              "the tasks. -1 writes all.")
@@ -331,6 +350,7 @@ def _episodes_in_loss(batch: "TokenBatch", overlong_filter: bool) -> "Tensor":
 # ---- The run that the loop drives ----
 
 _IN_FLIGHT = "partial_rollouts"  # A checkpoint's note of the groups that were in flight.
+_SAMPLED = "sampled_tokens"  # Its note of how many tokens training has sampled in all.
 
 
 class Run:
@@ -402,7 +422,10 @@ class Run:
                 models = (self.policy, self.critic, self.reference, self.teacher)
                 metrics = learn(args, step, episodes, self.objective, *models)
         metrics = summarise(self._sampled) | self.collector.cache_use(self._sampled) | metrics
+        self._notes[_SAMPLED] += metrics["tokens/sampled"]
+        metrics["tokens/sampled_total"] = self._notes[_SAMPLED]
         self._steps.learned(step, metrics, self._sampled)
+        self._end_at_budget()
         self._sampled = []
         if self.collector.partial_rollouts:
             self._notes[_IN_FLIGHT] = self.collector.partial_rollouts.state()
@@ -423,6 +446,14 @@ class Run:
         self._check_due("run.finish(metrics)")
         self._steps.finish(metrics)
         self._due = "for step in run.steps"
+
+    def _end_at_budget(self) -> None:
+        budget = self.args.max_sampled_tokens
+        sampled = self._notes[_SAMPLED]
+        if budget and sampled >= budget:
+            self._steps.end_here()
+        elif budget and self._steps.done == self.args.steps:
+            say(f"warning: --steps ends the run at {sampled:,} tokens, short of --max-sampled-tokens {budget:,}.")
 
     def _check_due(self, call: str) -> None:
         if call != self._due:
@@ -451,6 +482,8 @@ class Run:
             needs_reward = args.advantage != "none"
             settle_memory_flags(args, Ranks(), has_critic=args.advantage in NEED_CRITIC)
             ranks = Ranks(args.tensor_parallel)
+            if args.from_checkpoint:
+                ranks.on_main(partial(start_branch, args.from_checkpoint, Path(args.out)))
             collector = Collector(args, ranks, splits, needs_reward, rollout.play_and_close, ChatTemplate)
             self.collector = collector
             _check_teaching(args, collector.has_hints)
@@ -467,6 +500,9 @@ class Run:
                 trained = self._load_models()
                 with files.resumed(trained, self._evaluate) as self._steps:
                     self._notes = files.checkpoints.notes
+                    if _SAMPLED not in self._notes:
+                        self._notes[_SAMPLED] = ranks.on_main(partial(logged_tokens, files.folder.path, files.done))
+                    self._end_at_budget()
                     if collector.partial_rollouts and _IN_FLIGHT in self._notes:
                         collector.partial_rollouts.restore(self._notes[_IN_FLIGHT])
                     self._handover.to_engine(self._steps.done)

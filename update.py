@@ -108,11 +108,9 @@ def update_policy(
             episode_log_ratio = _episode_means(batch, score(scored).outputs - old.outputs)
 
         known = _known_of_tokens(batch, advantages, episode_log_ratio, old, reference)
-        weights = token_weights(batch, mini_batch, objective)
+        weights = token_weights(batch, mini_batch, objective) * episode_corrections
         to_device = partial(_as_floats_on, policy.ranks.device)
-        loss = partial(
-            _policy_loss, objective, known.map(to_device), to_device(episode_corrections), to_device(weights)
-        )
+        loss = partial(_policy_loss, objective, known.map(to_device), to_device(weights))
         # A mini-batch that is all tied has a gradient of zero, and AdamW's momentum must still move on. AdamW skips
         # weights that have no gradient at all, so one episode from outside it, at weight 0, supplies the zeros.
         computed = scored if scored.any() else _first_of(to_score)
@@ -131,15 +129,9 @@ def update_policy(
 
 
 def _policy_loss(
-    objective: Objective,
-    known: Tokens,
-    episode_corrections: Tensor,
-    weights: Tensor,
-    logprobs: Tensor,
-    entropy: Tensor,
-    places: Tensor,
+    objective: Objective, known: Tokens, weights: Tensor, logprobs: Tensor, entropy: Tensor, places: Tensor
 ) -> Tensor:
-    """The loss of one micro-batch. The last three are [its tokens], which lie at `places` in the three before."""
+    """The loss of one micro-batch. The last three are [its tokens], which lie at `places` in `known` and `weights`."""
     if len(places) == 0:
         return logprobs.sum()  # A filler only keeps this rank in step, and a loss need not cope with no tokens.
     t = known.map(lambda column: column[places])
@@ -148,7 +140,7 @@ def _policy_loss(
     if t.old_logprobs is None:
         t.old_logprobs = logprobs.detach()
 
-    correction = episode_corrections[places]
+    correction = torch.ones_like(t.old_logprobs)
     if objective.correction not in losses.CORRECT_WHOLE_EPISODES and objective.loss not in losses.NEED_NO_CORRECTION:
         correction = _corrections(objective, t.old_logprobs - t.sampler_logprobs)
 

@@ -1,6 +1,8 @@
 """One self-contained HTML page of curves and episodes. It also works on a run that is still going.
 
 python scripts/report.py runs/first runs/second --out report.html
+
+Runs that differ only in their seed are one setting, with a band on each curve. The final scores are printed too.
 """
 
 import argparse
@@ -8,16 +10,23 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from report_seeds import costs_by_step, final_table, settings_of
+
+from verbatim.run.branches import is_checkpoint
+from verbatim.run.folder import _in_words, setting_of
+from verbatim.run.log import read_scores, score_lines
+
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from charts import SECTIONS, env_charts
-from report_outcomes import EVALUATED, task_scores, uses_in_step, without_ids
+from report_outcomes import EVALUATED, TaskTally, uses_in_step, without_ids
 from report_pictures import picture_hashes, read_picture
 from report_size import fitted, script_json
 from report_tokens import TokenTexts, token_ids
@@ -119,6 +128,9 @@ def token_texts(ids: set[int], model: str, commit: str | None = None) -> dict[in
 def _tokenizer_name(run: Path, flags: dict[str, Any]) -> str:
     if (run / "model").exists():
         return str(run / "model")
+    if is_checkpoint(flags["model"]):  # rollout.py scored a step of another run.
+        trained = Path(flags["model"]).resolve().parents[1]
+        return _tokenizer_name(trained, read_config(trained)["flags"])
     return flags["model"]  # The run has not saved a model yet.
 
 
@@ -133,38 +145,71 @@ def _decode(episodes: list[dict[str, Any]], run: Path, model: str) -> dict[int, 
     return {id: texts.decode(id) for id in ids}
 
 
+class _Scores:
+    """A run's tasks, in training and in each evaluation. Steps and evaluations are named as their episode files are."""
+
+    def __init__(self, pass_reward: float, lines: Iterable[dict[str, Any]]) -> None:
+        self.training = TaskTally(pass_reward)
+        self.evaluations: dict[str, TaskTally] = defaultdict(TaskTally)
+        self.counts: Counter[str] = Counter()
+        self.has_all = True
+        self._add(lines)
+
+    def add_logged(self, lines: Iterable[dict[str, Any]]) -> None:
+        self.has_all = False
+        self._add(lines)
+
+    def _add(self, lines: Iterable[dict[str, Any]]) -> None:
+        for line in lines:
+            is_evaluation = line["split"] == "eval"
+            name = f"{'eval' if is_evaluation else 'step'}-{line['step']:06d}"
+            self.counts[name] += 1
+            tally = self.evaluations[name] if is_evaluation else self.training
+            tally.add(line)
+
+
 def read_run(run: Path, steps: int, episodes: int, tokenizer: str | None) -> dict[str, Any]:
     """All that the page could show of one run."""
     config = read_config(run)
     flags = config["flags"]
     rows = read_metrics(run)
     row_of_step = {row["step"]: row for row in rows}
+    scores = _Scores(flags.get("eval_pass_reward", 1.0), read_scores(run))
     shown = {}
-    tasks = {}
     logged = 0
     for kind in ("step", "eval"):
         step_of_file = {file: step for step, file in files_by_step(run / "episodes", kind, ".jsonl").items()}
         logged += len(step_of_file)
         for file in spread(list(step_of_file), steps):
             content = _read_file(file, episodes)
+            step = step_of_file[file]
+            if file.stem not in scores.counts:  # An earlier release took this step, and kept no other scores.
+                scores.add_logged(score_lines(step, "eval" if kind == "eval" else "train", content.logged))
             if kind == "eval":
                 uses = [EVALUATED] * len(content.logged)
-                tasks[file.stem] = [asdict(score) for score in task_scores(content.logged)]
             else:
-                step = step_of_file[file]
                 uses = uses_in_step(content.logged, flags_at(config, step), row_of_step.get(step, {}))
+                scores.counts[file.stem] = row_of_step.get(step, {}).get("episode/count", scores.counts[file.stem])
             for episode, use in zip(content.shown, uses, strict=False):
                 episode["use"] = asdict(use)
             shown[file.stem] = content.shown
 
     all_shown = [episode for of_one_file in shown.values() for episode in of_one_file]
     hashes = set().union(*map(picture_hashes, all_shown))
+    evaluations: list[Any] = sorted(scores.evaluations)
     return {
         "flags": flags,
+        "setting": setting_of(config),
+        "changes": [{"step": change["step"], "text": _in_words(change)} for change in config.get("changes", [])],
+        "branched_from": config.get("branched_from"),
         "rows": rows,
+        "costs": costs_by_step(rows),
         "episodes": shown,
+        "totals": {name: scores.counts[name] for name in shown},
         "logged": logged,
-        "tasks": tasks,
+        "tasks": {name: list(map(asdict, scores.evaluations[name].scores())) for name in spread(evaluations, steps)},
+        "extremes": scores.training.extremes(),
+        "has_all_scores": scores.has_all,
         "tokens": _decode(all_shown, run, tokenizer or _tokenizer_name(run, flags)),
         "pictures": {name: read_picture(run, name) for name in hashes},
     }
@@ -187,10 +232,10 @@ def page(runs: list[dict[str, Any]], max_mb: float = math.inf) -> str:
     from plotly.offline import get_plotlyjs
 
     template = _source("page.html")
-    charts = _charts(runs)
+    fixed = {"charts": _charts(runs), "settings": list(map(asdict, settings_of(runs)))}
     parts = {"STYLE": _source("style.css"), "PLOTLY": get_plotlyjs(), "SCRIPT": "\n".join(map(_source, _SCRIPTS))}
-    fixed_size = sum(len(text.encode()) for text in [template, script_json({"charts": charts}), *parts.values()])
-    parts["DATA"] = script_json({"charts": charts, **fitted(runs, room=max_mb * 1e6 - fixed_size)})
+    fixed_size = sum(len(text.encode()) for text in [template, script_json(fixed), *parts.values()])
+    parts["DATA"] = script_json(fixed | fitted(runs, room=max_mb * 1e6 - fixed_size))
     # One pass fills them all, so that "@SCRIPT@" in an episode stays text.
     text = re.sub(r"@(DATA|STYLE|PLOTLY|SCRIPT)@", lambda match: parts[match[1]], template)
     if len(text.encode()) > max_mb * 1e6:
@@ -244,6 +289,7 @@ def main(argv: list[str] | None = None) -> None:
         write_atomically(out, text)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror}.") from None
+    print(final_table(settings_of(runs)))
     print(f"wrote {out} ({out.stat().st_size / 1e6:.1f} MB)")
 
 

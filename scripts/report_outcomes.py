@@ -1,14 +1,14 @@
-"""What became of a run's episodes: whether each was trained, and how each task of an evaluation scored."""
+"""What became of a run's episodes: whether each was trained, and how each task scored."""
 
-import json
-from dataclasses import dataclass, replace
-from statistics import fmean
+from collections import defaultdict
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from episode import Episode
+from verbatim.run.log import score_lines
 from verbatim.run.metrics import grouped, is_tied
 
-_MAX_LABEL = 200
+_MOST_LISTED = 200
 
 
 @dataclass
@@ -92,30 +92,63 @@ def _kept_groups(episodes: list[Episode], flags: dict[str, Any], row: dict[str, 
     return {number: number in untied_first[:wanted] for number in groups}
 
 
+# ---- Tasks, from the lines of scores.jsonl ----
+
+
 @dataclass
 class TaskScore:
     key: str  # the same in every evaluation; empty in a run that did not log its tasks' ids
     label: str
     group: int
-    reward: float | None  # the mean over its scored episodes; None if it has none
-    samples: int
+    reward: float | None = None  # the mean over its scored episodes; None if it has none
+    samples: int = 0  # how many were scored
+    failed: int = 0
+    solved: int = 0
+
+
+class TaskTally:
+    """The scores of some tasks. An episode is solved if it earned `pass_reward`."""
+
+    def __init__(self, pass_reward: float = 1.0) -> None:
+        self._pass_reward = pass_reward
+        self._tasks: dict[Any, TaskScore] = {}
+        self._totals: dict[Any, float] = defaultdict(float)
+
+    def add(self, line: dict[str, Any]) -> None:
+        name = (line["env"], line["task_id"] or line["group"])
+        if name not in self._tasks:
+            key = f"{line['env']} {line['task_id']}" if line["task_id"] else ""
+            label = line.get("task") or f"{line['env']}, task {line['group']}"
+            self._tasks[name] = TaskScore(key, label, line["group"])
+        task = self._tasks[name]
+        if line["stop_reason"] in ("error", "timeout"):
+            task.failed += 1
+        if line["reward"] is None:
+            return
+        task.samples += 1
+        self._totals[name] += float(line["reward"])
+        task.reward = self._totals[name] / task.samples
+        if float(line["reward"]) >= self._pass_reward:
+            task.solved += 1
+
+    def scores(self) -> list[TaskScore]:
+        return list(self._tasks.values())
+
+    def extremes(self) -> dict[str, Any]:
+        """How many tasks were never solved and how many always, and of each kind those that were tried most."""
+        tried = sorted((task for task in self.scores() if task.key and task.samples), key=lambda task: -task.samples)
+        kinds = {
+            "never": [task for task in tried if task.solved == 0],
+            "always": [task for task in tried if task.solved == task.samples],
+        }
+        extremes: dict[str, Any] = {"tried": len(tried), "pass_reward": self._pass_reward}
+        for kind, tasks in kinds.items():
+            extremes[kind] = {"count": len(tasks), "listed": [asdict(task) for task in tasks[:_MOST_LISTED]]}
+        return extremes
 
 
 def task_scores(episodes: list[Episode]) -> list[TaskScore]:
-    scores = []
-    for same_task in grouped(episodes, lambda episode: (episode.env, episode.task_id or episode.group)).values():
-        first = same_task[0]
-        rewards = [episode.reward for episode in same_task if episode.usable]
-        key = f"{first.env} {first.task_id}" if first.task_id else ""
-        reward = fmean(rewards) if rewards else None
-        scores.append(TaskScore(key, _label(first), first.group, reward, len(rewards)))
-    return scores
-
-
-def _label(episode: Episode) -> str:
-    if not episode.task:
-        return f"{episode.env}, task {episode.group}"
-    text = json.dumps(episode.task, ensure_ascii=False)
-    if len(text) > _MAX_LABEL:
-        return text[:_MAX_LABEL] + "…"
-    return text
+    tally = TaskTally()
+    for line in score_lines(0, "eval", episodes):
+        tally.add(line)
+    return tally.scores()

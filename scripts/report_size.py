@@ -9,7 +9,7 @@ from report_tokens import token_ids
 
 from verbatim.run.folder import has_evaluation
 
-_NOT_SHOWN = ("tools", "prompt", "ids")  # Of an episode or a turn. The page draws a turn from its pieces.
+_NOT_SHOWN = ("prompt", "ids")  # Of an episode or a turn. The page draws a turn from its pieces.
 
 
 def script_json(data: Any) -> str:
@@ -57,6 +57,7 @@ def _slim(record: dict[str, Any]) -> dict[str, Any]:
 def _without_episodes(run: dict[str, Any], stride: int) -> dict[str, Any]:
     shown = {key: value for key, value in run.items() if key != "pictures"}
     shown["rows"] = _thinned(run["rows"], stride)
+    shown["costs"] = {row["step"]: run["costs"][row["step"]] for row in shown["rows"]}
     shown["stride"] = stride
     shown["tokens"] = {}
     shown["episodes"] = {name: [] for name in run["episodes"]}

@@ -5,11 +5,13 @@ python scripts/tiny_model.py scripts/recipes/lake.py:Lake runs/lake-start
 The env lists its replies in `moves`. The model is left in FOLDER/model, and one that is there already is kept.
 """
 
+import io
 import json
 import random
 import shutil
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +26,10 @@ from verbatim.model_files import quiet_libraries
 from verbatim.run.shared_flags import make_parser
 from verbatim.user_error import UserError, run_script
 
-_EPISODES = 2000
+_EPISODES = 300
 _MOST_TURNS = 12
-_SFT_FLAGS = "--steps 100 --prompts-per-step 16 --lr 1e-3 --lr-schedule linear --eval-every 0 --save-every 0"
+# Random moves teach it to ignore its prompt, so with more steps than the format needs, RL is slower to start.
+_SFT_FLAGS = "--steps 40 --prompts-per-step 16 --lr 1e-3 --lr-schedule linear --eval-every 0 --save-every 0"
 
 
 def _random_conversations(env_class: Any) -> list[list[Message]]:
@@ -53,7 +56,10 @@ def _random_conversations(env_class: Any) -> list[list[Message]]:
 def _make(env_class: Any, folder: Path) -> int:
     import torch
     from random_models import TINY_LLAMA, save_random_model
+    from transformers.utils.logging import disable_progress_bar
 
+    disable_progress_bar()
+    print(f"making {folder / 'model'}, which takes under a minute", flush=True)
     conversations = _random_conversations(env_class)
     texts = [message[key] for messages in conversations for message in messages for key in ("role", "content")]
     with tempfile.TemporaryDirectory() as scratch:
@@ -61,7 +67,8 @@ def _make(env_class: Any, folder: Path) -> int:
         data = Path(scratch, "random_moves.jsonl")
         data.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in conversations))
         places = ["--model", str(untrained), "--data", str(data), "--out", str(Path(scratch, "sft"))]
-        status = train_sft.main([*places, *_SFT_FLAGS.split(), "--dtype", "float32"])
+        with redirect_stdout(io.StringIO()):  # Its lines would name the temporary folder.
+            status = train_sft.main([*places, *_SFT_FLAGS.split(), "--dtype", "float32"])
         if status == 0:
             shutil.move(Path(scratch, "sft", "model"), folder / "model.partial")
             (folder / "model.partial").rename(folder / "model")

@@ -3,15 +3,16 @@
 import os
 import re
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import report
 import runs
 from scripted import play
 from tiny import ROOT, make_tokenizer
 
+import checkpoint
 import envs
 import rollout
 import train_grpo
@@ -26,7 +27,7 @@ def blocks(page, language):
 @pytest.fixture
 def guess_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "guess.py").write_text("\n".join(blocks("envs.md", "python")))
+    (tmp_path / "guess.py").write_text("\n".join(blocks("walkthrough.md", "python") + blocks("envs.md", "python")))
     return tmp_path / "guess.py"
 
 
@@ -40,19 +41,25 @@ def test_the_envs_on_the_page_can_be_won(guess_file):
 
 
 @pytest.mark.slow
-def test_the_commands_on_the_envs_page_run(guess_file, tiny_model, capsys):
-    small = ["--model", tiny_model(), *"--engine transformers --dtype float32 --max-turn-tokens 2".split()]
-    for number, line in enumerate("".join(blocks("envs.md", "bash")).splitlines()):
-        program, script, *flags = shlex.split(line)
-        if program != "python":
-            subprocess.run(line, shell=True, check=True)
-        elif script == "rollout.py":
-            runs.call(rollout.main, [*flags, *small])
-            assert "eval/reward" in capsys.readouterr().out
-        else:
-            out = guess_file.with_name(f"run{number}")
-            runs.call(train_grpo.main, [*flags, *small, "--out", out, "--group-size", 2, "--steps", 1])
-            assert runs.metrics(out)[1]["stop/error"] == 0
+def test_the_walk_throughs_commands_run(guess_file, tiny_model, monkeypatch, capsys):
+    small = ["--model", tiny_model(), *"--engine transformers --dtype float32 --group-size 4".split()]
+    scripts = {
+        "rollout.py": rollout,
+        "train_grpo.py": train_grpo,
+        "checkpoint.py": checkpoint,
+        "scripts/report.py": report,
+    }
+    monkeypatch.setattr("builtins.input", lambda prompt="": "4")
+    for line in "".join(blocks("walkthrough.md", "sh")).replace("\\\n", "").splitlines():
+        for seed in "12" if "$seed" in line else "1":
+            program, *words = shlex.split(line.replace("$seed", seed).replace("guess-*", "guess-1 runs/guess-2"))
+            if program == "python":
+                script, *flags = words
+                model = small[: None if script == "train_grpo.py" else -2] if "--env" in flags else []
+                assert not runs.call(
+                    scripts[script].main, [*flags, *model, *(["--steps", 3] if "--seed" in flags else [])]
+                )
+    assert "| guess-{1,2} | 2 |" in capsys.readouterr().out and Path("exported/model.safetensors").exists()
 
 
 def test_every_metric_is_explained(tiny_model, tmp_path):

@@ -14,11 +14,11 @@ from envs import Env, Message, Reply, Step
 from envs.base import Row
 
 _SIZE = 5
-_HOLES = 5
+_HOLES = 4
 _GOAL = (_SIZE - 1, _SIZE - 1)
 _MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 _EVAL_MAPS = 256
-_TRAIN_MAPS = 8000
+_TRAIN_MAPS = 5000
 
 Cell = tuple[int, int]
 
@@ -39,9 +39,9 @@ class Lake(Env):
 
     def reset(self, task: Row) -> list[Message]:
         marks = {divmod(place, _SIZE): mark for place, mark in enumerate("".join(task["map"].split()))}
-        self._holes = {cell for cell, mark in marks.items() if mark == "H"}
+        self._holes = frozenset(cell for cell, mark in marks.items() if mark == "H")
         self._cell = next(cell for cell, mark in marks.items() if mark == "S")
-        return [{"role": "user", "content": f"{task['map']}\n{self._view()}"}]
+        return self._view()
 
     def step(self, reply: Reply) -> Step:
         info = {"state": self._cell}  # It is where the move was chosen.
@@ -50,13 +50,14 @@ class Lake(Env):
         self._cell = _moved(self._cell, reply.content)
         if self._cell == _GOAL or self._cell in self._holes:
             return Step(float(self._cell == _GOAL), done=True, info=info)
-        return Step(observation=self._view(), info=info)
+        return Step(context=self._view(), info=info)
 
-    def _view(self) -> str:
-        """What lies beside the player. A model of two layers does not learn to read that off the map."""
-        walls = [move for move in _MOVES if _moved(self._cell, move) == self._cell]
-        holes = [move for move in _MOVES if _moved(self._cell, move) in self._holes]
-        return " ".join(["Near:", *(f"{move}Wall" for move in walls), *(f"{move}Hole" for move in holes)])
+    def _view(self) -> list[Message]:
+        """The map as it is now, and in words what lies beside the player, which a tiny model finds easier to read."""
+        walls = [f"{move}Wall" for move in _MOVES if _moved(self._cell, move) == self._cell]
+        holes = [f"{move}Hole" for move in _MOVES if _moved(self._cell, move) in self._holes]
+        near = " ".join(["Near:", *walls, *holes])
+        return [{"role": "user", "content": f"{_drawn(self._holes, self._cell)}\n{near}"}]
 
 
 def _moved(cell: Cell, move: str) -> Cell:

@@ -1,9 +1,11 @@
 // What the report's scripts share. Text from a run only ever becomes a text node.
 "use strict";
 const byId = (id) => document.getElementById(id);
-const { runs, charts, pictures } = JSON.parse(byId("data").textContent);
+const { runs, settings, charts, pictures } = JSON.parse(byId("data").textContent);
 const COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777"];
-const colour = (index) => COLOURS[index % COLOURS.length];
+// Further colours go round the wheel by the golden angle, so none comes twice. They are darker or lighter than those.
+const colour = (index) => COLOURS[index] ?? `hsl(${(index * 137.5 + 65) % 360}, 60%, ${index % 2 ? 62 : 24}%)`;
+const settingOf = (runIndex) => settings.findIndex((setting) => setting.runs.includes(runIndex));
 
 // Twelve digits hide the noise of a sum, such as 0.30000000000000004.
 const MAX_DIGITS = 12;
@@ -32,10 +34,13 @@ const tableRow = (tag, cells) => make("tr", {}, cells.map((cell) => make(tag, {}
 const note = (text) => make("div", { className: "quiet" }, text);
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
-function runName(index) {
-  const dot = make("span", { className: "dot", style: `background: ${colour(index)}` });
-  return make("span", { className: "run-name" }, dot, runs[index].name);
+function withDot(settingIndex, name) {
+  const dot = make("span", { className: "dot", style: `background: ${colour(settingIndex)}` });
+  return make("span", { className: "run-name" }, dot, name);
 }
+
+const runName = (index) => withDot(settingOf(index), runs[index].name);
+const settingName = (index) => withDot(index, settings[index].name);
 
 function setOptions(select, pairs) {
   select.replaceChildren(...pairs.map(([value, text]) => new Option(text, value)));

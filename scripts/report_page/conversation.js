@@ -43,6 +43,11 @@ function messageElement(episode, place) {
   );
 }
 
+function toolFact(tool, place) {
+  const { name = place, ...schema } = tool.function ?? tool;
+  return [name, schema];
+}
+
 function showConversation(episode) {
   const shortened = (numbers) => Object.fromEntries(numbers.map(([name, value]) => [name, short(value)]));
   const earned = Object.entries(episode.role_rewards).filter(([role]) => role && episode.scored);
@@ -51,6 +56,7 @@ function showConversation(episode) {
     note([episode.env, episode.source, reward].filter(Boolean).join(" · ")),
     ...factList("task", "Task", episode.task),
     ...factList("env-metrics", "The env's metrics", shortened(Object.entries(episode.metrics))),
+    ...factList("tools", "Tools", Object.fromEntries(episode.tools.map(toolFact))),
     ...factList("roles", "What each role earned", shortened(earned)),
     ...factList("hint", "What only the teacher saw", episode.hint ? { hint: episode.hint } : {}),
   ];

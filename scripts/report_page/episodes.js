@@ -37,6 +37,7 @@ function episodeRow(episode, place) {
   const reward = episode.scored ? short(episode.reward) : "–";
   const trained = { trained: "yes", "not trained": "no", "not known": "?" }[episode.use.label];
   const row = tableRow("td", [episode.group, reward, episode.turns.length, episode.stop_reason, trained]);
+  row.id = `episode-${place}`;
   row.tabIndex = -1;
   row.onclick = () => openEpisode(place);
   return row;
@@ -57,7 +58,8 @@ function countText() {
   const run = chosenRun();
   const held = Object.keys(run.episodes).length;
   const leftOut = run.left_out[byId("step").value];
-  let text = `${counted(listed.length, "episode")}. `;
+  const total = run.totals[byId("step").value] ?? 0;
+  let text = `${listed.length < total ? `${listed.length} of ` : ""}${counted(total, "episode")}. `;
   if (leftOut) text += `This step has ${leftOut} more that did not fit in this file: raise --max-mb. `;
   return `${text}The file has ${held} of the ${run.logged} logged steps and evaluations.`;
 }

@@ -17,6 +17,11 @@ function showRuns() {
       .filter((name) => !index || values(name)[index] !== values(name)[0])
       .map((name) => make("code", { className: "chip" }, `${dashed(name)} ${values(name)[index]}`));
 
+  const events = (run) => [
+    ...(run.branched_from ? [`Branched from ${run.branched_from.checkpoint}.`] : []),
+    ...run.changes.map((change) => `After step ${change.step}, ${change.text}.`),
+  ];
+
   byId("subject").append(shared.map((name) => runs[0].flags[name]).filter(Boolean).join(" · "));
   byId("runs").append(
     tableRow("th", ["run", "steps", "reward", "evaluation", differing.length ? "flags that differ" : ""]),
@@ -26,12 +31,21 @@ function showRuns() {
         run.rows.at(-1)?.step ?? 0,
         firstAndLast(run, "reward/mean"),
         firstAndLast(run, "eval/reward"),
-        chips(index),
+        [...chips(index), ...events(run).map((text) => make("div", { className: "quiet change" }, text))],
       ]),
     ),
   );
   byId("flags").append(
     tableRow("th", ["flag", ...runs.map((run) => run.name)]),
     ...names.map((name) => tableRow("td", [dashed(name), ...values(name)])),
+  );
+}
+
+function showFinalScores() {
+  byId("by-setting").hidden = settings.length === runs.length;
+  const columns = Object.keys(settings[0].final);
+  byId("final").append(
+    tableRow("th", ["setting", ...columns]),
+    ...settings.map((setting, index) => tableRow("td", [settingName(index), ...Object.values(setting.final)])),
   );
 }

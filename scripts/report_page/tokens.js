@@ -53,7 +53,14 @@ function showTokens(run, episode) {
   byId("key").append(use, "Grey is prompt. Sampled tokens, by log-prob: ", ...shades);
   byId("tokens").append(...episode.turns.map((turn, index) => turnElement(run, turn, index, isTrained)));
   byId("tokens").scrollTop = 0;
-  byId("readout").append(note("Click a token for its log-prob. ← → move by token, and ↑ ↓ by turn."));
+  byId("readout").append(note("Click a token for its log-prob. ← → move by token, ↑ ↓ by turn, and L to the least likely."));
+  if (!replyTokens.length) return;
+  replyTokens[leastLikely()].element.classList.add("least");
+  byId("key").append(" The least likely has a dashed frame.");
+}
+
+function leastLikely() {
+  return replyTokens.reduce((least, token, index) => (token.logprob < replyTokens[least].logprob ? index : least), 0);
 }
 
 function moveCursor(index) {
@@ -77,6 +84,8 @@ byId("tokens").onkeydown = (event) => {
     ArrowLeft: cursor - 1,
     ArrowDown: replyTokens.findIndex((token, index) => token.place === 0 && index > cursor),
     ArrowUp: replyTokens.findLastIndex((token, index) => token.place === 0 && index < cursor),
+    l: leastLikely(),
+    L: leastLikely(),
     Home: 0,
     End: replyTokens.length - 1,
   };

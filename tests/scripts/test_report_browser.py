@@ -24,7 +24,7 @@ HOSTILE = '</script><img src=x onerror="document.title=1">'
 LONG_NAME = "second_run_with_a_name_that_is_far_too_long_for_a_phone_" + "x" * 20
 WIDE_TEXT = "中文 é 🙂 ok"
 RED, PHOTO, MISSING, CORRUPT = (digit * 32 for digit in "abcd")
-KEY_CODES = {"Tab": 9, "End": 35, "ArrowLeft": 37, "ArrowUp": 38, "ArrowRight": 39, "ArrowDown": 40}
+KEY_CODES = {"Tab": 9, "End": 35, "ArrowLeft": 37, "ArrowUp": 38, "ArrowRight": 39, "ArrowDown": 40, "l": 76}
 GAP = "Log-prob gap, trainer to sampler"
 
 
@@ -336,8 +336,8 @@ def test_rewards_are_not_rounded_to_other_numbers(page):
 def test_the_gap_axis_has_complete_numbers_in_any_range(page, low, high):
     """The rows are swapped in the page, since to load a page for each range would take seconds."""
     rows = [{"step": 1, "gap": low}, {"step": 2, "gap": high}]
-    page.js(f"runs.push({{ name: 'gaps', rows: {json.dumps(rows)} }})")
-    page.js("plot(metricMenu.parentElement, ['gap'], true); runs.pop()")
+    page.js(f"settings.push({{ name: 'gaps', runs: [runs.push({{ rows: {json.dumps(rows)}, changes: [] }}) - 1] }})")
+    page.js("plot(metricMenu.parentElement, ['gap'], true); runs.pop(); settings.pop()")
     ticks = [float(text.replace("−", "-")) for text in page.texts("#metric + .plot .ytick")]
     assert len(ticks) >= 3 and ticks == sorted(set(ticks))
     assert any(low <= tick <= high for tick in ticks)
@@ -435,20 +435,25 @@ def test_two_evaluations_are_compared_task_by_task(page):
     def table():
         return page.each("#tasks tr:has(td)", "[...e.cells].map((cell) => cell.textContent).join(' ')")
 
-    assert table() == ['1 0.25 -0.75 {"q": "down"}', '0.5 1 +0.5 {"q": "up"}', '1 1 0 {"q": "flat"}']
+    assert table() == [
+        '1 failed – {"q": "lost"}',
+        '1 0.25 -0.75 {"q": "down"}',
+        '0.5 1 +0.5 {"q": "up"}',
+        '1 (1 failed) 1 0 {"q": "flat"}',
+    ]
     assert page.texts("#changes")[0].startswith("1 better, 1 worse, 1 the same, 2 not scored in both.")
-    page.js("document.querySelectorAll('#tasks button')[1].click()")
+    page.js("byId('after-1').click()")
     assert page.column(2) == ["0", "0.5"] and page.texts("#task dd") == ["down"]
     page.js("new Promise((done) => { addEventListener('popstate', () => done()); history.back(); })")
     assert page.js("byId('step').value") == "step-000001" and len(page.column(1)) == 6
 
     page.choose(before="0/eval-000010", after="1/eval-000010")
-    assert table() == ['1 0 -1 {"q": "up"}', '0.25 1 +0.75 {"q": "down"}']
+    assert table() == ['failed – – {"q": "lost"}', '1 0 -1 {"q": "up"}', '0.25 1 +0.75 {"q": "down"}']
 
 
 def test_a_score_leads_to_its_episodes_even_if_the_browser_ignores_the_change_of_address(page):
     page.choose(before="0/eval-000000", after="0/eval-000010")
-    page.js("history.pushState = () => {}; document.querySelectorAll('#tasks button')[1].click()")
+    page.js("history.pushState = () => {}; byId('after-1').click()")
     page.js("delete history.pushState")
     assert page.column(2) == ["0", "0.5"] and page.texts("#task dd") == ["down"]
 

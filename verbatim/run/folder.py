@@ -19,7 +19,7 @@ import filelock
 import numpy as np
 
 from verbatim.console import say
-from verbatim.data.tasks import DataRecord, as_list
+from verbatim.data.tasks import DataRecord, as_list, content_hash
 from verbatim.model_files import ModelSource, Revision, check_same_weights
 from verbatim.run.shared_flags import completed, is_finite, trial_id
 from verbatim.user_error import UserError
@@ -267,6 +267,8 @@ class RunFolder:
                 self._holds_out_trained_rows = holds_out_trained_rows(saved["flags"], new_flags)
             config["started"] = saved["started"]
             config["id"] = saved["id"]
+            if "branched_from" in saved:
+                config["branched_from"] = saved["branched_from"]
         else:
             _write_config(path, config)
             write_atomically(path / TEMPLATE_FILE, self._template_source)
@@ -331,11 +333,14 @@ def _changes_to_run(
 
     old = saved["flags"]
     new = config["flags"]
+    last_step = max((row["step"] for row in rows), default=0)
+    is_new_branch = "branched_from" in saved and last_step <= saved["branched_from"]["step"]
+    allows_changes = new.get("allow_changes") or is_new_branch
     names = changed_flags(old, new)
     reasons = [reason for name in names if (reason := why_fixed(name, old, new))]
-    if reasons and new.get("allow_changes"):
+    if reasons and allows_changes:
         names = [name for name in names if why_fixed(name, old, new)]
-    if reasons or (names and not new.get("allow_changes")):
+    if reasons or (names and not allows_changes):
         listed = "; ".join(describe(name, old, new) for name in names)
         way_out = "Restore them, choose another folder, or pass --allow-changes."
         if reasons:
@@ -345,7 +350,7 @@ def _changes_to_run(
 
     template = path / TEMPLATE_FILE
     if template.exists() and template.read_text().splitlines() != template_source.splitlines():
-        if not new.get("allow_changes"):
+        if not allows_changes:
             raise UserError(
                 f"the text of --chat-template has changed since the run began. Its own is {template}. "
                 "Restore it, or pass --allow-changes."
@@ -383,7 +388,7 @@ MAY_CHANGE = {
     *("engine_kwargs", "max_step_attempts", "step_retry_seconds", "max_running_episodes", "skip_bad_rows"),
     *("engine", "tensor_parallel", "gpu_memory_fraction", "cpu_kv_cache_gib", "batched", "max_logprob_gap"),
     *("micro_batch_tokens", "activation_checkpointing", "sequence_parallel", "hybrid_shard"),
-    *("offload", "offload_optimizer", "plan"),
+    *("offload", "offload_optimizer", "plan", "max_sampled_tokens", "from_checkpoint"),
     *("agent_host", "env_timeout", "env_processes", "reward_model_url", "reward_model_timeout"),
 }
 # Evaluations from before and after a change to one of these cannot be compared.
@@ -394,6 +399,7 @@ _DECIDE_EVALUATION = {
     *("max_turns", "max_turn_tokens", "max_context_tokens", "temperature", "stop", "retokenize", "single_message"),
     *("chat_template", "chat_template_kwargs", "tool_format", "processor_kwargs", "raw_prompts"),
 }
+_DECIDE_FINAL_SCORE = {"steps", "max_sampled_tokens", *_DECIDE_EVALUATION}
 TEMPLATE_TEXT = "chat_template_text"  # The record lists a change to the template's text as if it were a flag.
 
 
@@ -405,6 +411,15 @@ def changed_flags(old: Flags, new: Flags) -> list[str]:
     if evaluates_on_held_out_rows and bool(old["eval_every"]) != bool(new["eval_every"]):
         changed.append("eval_every")
     return changed
+
+
+def setting_of(config: dict[str, Any]) -> str:
+    """A name that runs share if they differ only in their seed, and in how fast or how visibly they go."""
+    ignored = MAY_CHANGE - _DECIDE_FINAL_SCORE | {"seed"}
+    flags = {name: value for name, value in config["flags"].items() if name not in ignored}
+    changes = [change for change in config.get("changes", []) if change["flag"] != "seed"]
+    env = str(flags.get("env") or config.get("script")).rpartition(":")[2]
+    return f"{env}-{content_hash([flags, changes]):016x}"[:-8]
 
 
 def why_fixed(name: str, old: Flags, new: Flags) -> str | None:

@@ -15,13 +15,22 @@ from typing import Any
 from tqdm import tqdm
 
 from envs.base import image_sources
-from episode import Episode
+from episode import Episode, loggable
 from verbatim.console import say
 from verbatim.ranks import Ranks
-from verbatim.run.folder import RunFolder, append_whole, files_by_step, has_evaluation, read_metrics, write_atomically
+from verbatim.run.folder import (
+    RunFolder,
+    append_whole,
+    files_by_step,
+    has_evaluation,
+    read_config,
+    read_metrics,
+    setting_of,
+    write_atomically,
+)
 from verbatim.run.metrics import grouped
 from verbatim.run.shared_flags import completed
-from verbatim.user_error import first_line
+from verbatim.user_error import UserError, first_line
 
 # The metrics in the console's line, each with its label and its format.
 HEADLINE = {
@@ -84,7 +93,7 @@ class RunLog:
             folder.record(done)
             self._drop_later_steps()
             if args.wandb_project:
-                self.wandb = WandbLog(args.wandb_project, self.path, folder.config, say)
+                self.wandb = WandbLog(args.wandb_project, self.path, read_config(self.path), say)
             if done:
                 say(f"resuming {folder.typed_path} after step {done}")
             else:
@@ -119,6 +128,9 @@ class RunLog:
             return
         if self.bar is not None:
             self.bar.update(step - self.bar.n)
+        scores = [*score_lines(step, "train", episodes), *score_lines(step, "eval", eval_episodes)]
+        if scores:
+            append_whole(self.path / SCORES_FILE, _as_lines(scores))
         kept = self._write_episodes("step", step, episodes)
         kept_eval = self._write_episodes("eval", step, eval_episodes)
         row: dict[str, Any] = {"step": step}
@@ -159,10 +171,25 @@ class RunLog:
         if dropped:
             append_whole(self.path / "dropped-metrics.jsonl", _as_lines(dropped))
         self._replace_rows(kept)
+        self._drop_later_scores()
         for kind in ("step", "eval"):
             for step, file in files_by_step(self.path / "episodes", kind, ".jsonl").items():
                 if step > self.done:
                     file.unlink()
+
+    def _drop_later_scores(self) -> None:
+        """Keep the whole lines up to step `done`, without an evaluation of that step which will be made again."""
+        assert self.path
+        if not (self.path / SCORES_FILE).exists():
+            return
+        is_evaluated = has_evaluation(self.rows.get(self.done, {}))
+        kept_bytes = 0
+        for score, size in _sized_scores(self.path):
+            is_made_again = score["step"] == self.done and score["split"] == "eval" and not is_evaluated
+            if score["step"] > self.done or is_made_again:
+                break
+            kept_bytes += size
+        os.truncate(self.path / SCORES_FILE, kept_bytes)
 
     def _write_row(self, step: int, row: dict[str, Any]) -> None:
         """Write a step's row, and flush it, so that it reaches the disk before any checkpoint of its step."""
@@ -238,6 +265,47 @@ def spread_of(episodes: Sequence[Episode], limit: int) -> Sequence[Episode]:
     return list(chosen.values())[:limit]
 
 
+# ---- The score of every episode, however few are logged whole ----
+
+SCORES_FILE = "scores.jsonl"
+_MAX_LABEL = 200
+
+
+def score_lines(step: int, split: str, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
+    """A line for each episode. Its reward is None if it failed or was skipped. A group's first line shows its task."""
+    lines = []
+    labelled = set()
+    for episode in episodes:
+        line: dict[str, Any] = {"step": step, "split": split, "env": episode.env, "task_id": episode.task_id}
+        line["group"] = episode.group
+        line["reward"] = loggable(episode.reward) if episode.usable else None
+        line["stop_reason"] = episode.stop_reason
+        line["sampled_tokens"] = episode.sampled_tokens
+        if any(episode.role_rewards):
+            line["role_rewards"] = loggable(episode.role_rewards)
+        if episode.task and episode.group not in labelled:
+            labelled.add(episode.group)
+            text = json.dumps(loggable(episode.task), ensure_ascii=False)
+            line["task"] = text if len(text) <= _MAX_LABEL else text[:_MAX_LABEL] + "…"
+        lines.append(line)
+    return lines
+
+
+def read_scores(run: Path) -> Iterator[dict[str, Any]]:
+    """The lines of scores.jsonl, which runs of earlier releases lack."""
+    if (run / SCORES_FILE).exists():
+        yield from (score for score, _ in _sized_scores(run))
+
+
+def _sized_scores(run: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each with its bytes. A last line without its newline is being written or was cut, and is left out."""
+    with (run / SCORES_FILE).open("rb") as lines:
+        try:
+            yield from ((json.loads(line), len(line)) for line in lines if line.endswith(b"\n"))
+        except ValueError as error:
+            raise UserError(f"{lines.name} has a line that is not JSON ({error}). Mend or remove that line.") from None
+
+
 # ---- Weights & Biases. It is a copy of what the run folder holds, so no failure of it stops a run ----
 
 TABLE_EPISODES = 8
@@ -269,6 +337,7 @@ class WandbLog:
             project=project,
             id=config["id"],
             name=folder.resolve().name,
+            group=os.environ.get("WANDB_RUN_GROUP") or setting_of(config),
             dir=folder,
             config={**config["flags"], "git_commit": config["git_commit"]},
             resume="allow",

@@ -106,6 +106,10 @@ class Steps:
         self._updates_when_done = self._count_updates()
         self._unlogged = _Row(dict(metrics), episodes)
 
+    def end_here(self) -> None:
+        """Make the step that is done the last one, with its evaluation and its checkpoint."""
+        self._schedule.last_step = self.done
+
     def finish(self, metrics: Metrics | None = None) -> None:
         """Evaluate if that is due, log, and save if that is due. `metrics` are added to those given to `learned`."""
         assert self._unlogged

@@ -21,6 +21,7 @@ from verbatim.sampling.engine import Adapter, Engine, EngineConfig, Requests, Sa
 from verbatim.sampling.prefix_cache import PrefixCache, holds_only_keys_and_values
 
 _FEW_TOKENS = 16  # Computing this many again costs less than another forward pass.
+_ROWS_FOR_WEIGHT_FIRST = range(9, 49)
 _GROUPED_SDPA = "grouped_sdpa"
 
 
@@ -85,6 +86,10 @@ class TransformersEngine(Engine):
         self.model = model.to(self.device)
         if model.config._attn_implementation == "sdpa" and model._supports_attention_backend:
             model.set_attn_implementation(_GROUPED_SDPA)
+        if self.device.type == "cpu" and config.dtype == torch.float32:
+            for layer in model.modules():
+                if type(layer) is torch.nn.Linear and layer.bias is None:
+                    layer.forward = partial(_linear_on_cpu, layer)  # type: ignore[method-assign]
         self._prefixes = PrefixCache()
         with torch.no_grad():
             trial = model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device), use_cache=True)
@@ -121,7 +126,7 @@ class TransformersEngine(Engine):
         request = self.running[request_id]
         return _Row(request_id, request, torch.Generator(self.device).manual_seed(request.seed))
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _decode(self, rows: list[_Row]) -> Iterator[Samples]:
         """Yields after each token, with the requests that it finished."""
         uses_prefixes = self._shares_prefixes and not any(row.request.images for row in rows)
@@ -332,6 +337,14 @@ def _left_padded_mask(lengths: list[int], device: torch.device) -> torch.Tensor:
 
 def _positions(mask: torch.Tensor) -> torch.Tensor:
     return (mask.cumsum(1) - 1).clamp(min=0)
+
+
+def _linear_on_cpu(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    """For some batches, torch's product on a CPU is twice as fast with the weight on the left."""
+    rows = inputs.flatten(0, -2)
+    if len(rows) not in _ROWS_FOR_WEIGHT_FIRST:
+        return torch.nn.functional.linear(inputs, layer.weight)
+    return (layer.weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], -1)
 
 
 def _grouped_sdpa(module: Any, query: torch.Tensor, key: torch.Tensor, *rest: Any, **kwargs: Any) -> Any:
