@@ -68,7 +68,7 @@ def token_spans(episode: Episode) -> list[dict[str, Any]]:
     return spans
 
 
-def spread(files: list[Path], count: int) -> list[Path]:
+def spread(files: list[Any], count: int) -> list[Any]:
     """At most `count` of the files, evenly spaced back from the last."""
     if count < 0 or count >= len(files):
         return files
@@ -196,7 +196,7 @@ def read_run(run: Path, steps: int, episodes: int, tokenizer: str | None) -> dic
 
     all_shown = [episode for of_one_file in shown.values() for episode in of_one_file]
     hashes = set().union(*map(picture_hashes, all_shown))
-    evaluations: list[Any] = sorted(scores.evaluations)
+    evaluations = sorted(scores.evaluations)
     return {
         "flags": flags,
         "setting": setting_of(config),

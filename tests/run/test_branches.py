@@ -13,6 +13,7 @@ from verbatim.run.folder import read_config, setting_of
 from verbatim.run.log import read_scores
 from verbatim.user_error import UserError
 
+pytestmark = pytest.mark.slow
 OPTIONS = "--steps 4 --save-every 1 --keep-checkpoints -1 --eval-every 2 --eval-samples 2 --log-episodes 1 --algo dapo"
 
 

@@ -89,7 +89,7 @@ class TransformersEngine(Engine):
         if self.device.type == "cpu" and config.dtype == torch.float32:
             for layer in model.modules():
                 if type(layer) is torch.nn.Linear and layer.bias is None:
-                    layer.forward = partial(_linear_on_cpu, layer)  # type: ignore[method-assign]
+                    layer.forward = partial(_linear_on_cpu, layer)
         self._prefixes = PrefixCache()
         with torch.no_grad():
             trial = model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device), use_cache=True)
@@ -295,7 +295,7 @@ def _with_adapter(a: torch.Tensor, b: torch.Tensor, scale: float, layer: Any, in
 
 def _distinct_prompts(rows: list[_Row]) -> tuple[list[_Row], list[int]]:
     """The first row with each prompt, and for every row the place of its own prompt among those."""
-    distinct = []
+    distinct: list[_Row] = []
     place_of: dict[Any, int] = {}
     places = []
     for row in rows:
@@ -356,7 +356,7 @@ def _grouped_sdpa(module: Any, query: torch.Tensor, key: torch.Tensor, *rest: An
     if queries > 1 or heads == key.size(1):
         return sdpa_attention_forward(module, query, key, *rest, **kwargs)
     grouped = query.reshape(rows, key.size(1), -1, head_size)
-    output, _ = sdpa_attention_forward(None, grouped, key, *rest, **kwargs | {"is_causal": False})  # type: ignore[arg-type]
+    output, _ = sdpa_attention_forward(None, grouped, key, *rest, **kwargs | {"is_causal": False})
     return output.transpose(1, 2).reshape(rows, 1, heads, -1), None
 
 
