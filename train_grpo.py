@@ -520,10 +520,8 @@ class Run:
         self.policy, self.critic, self.reference = load_models(self.args, collector)
         self.teacher = None
         if self.args.teacher or collector.has_hints:
-            config = replace(
-                self.policy.config, folder=collector.models.get("teacher", collector.models["model"]).folder
-            )
-            self.teacher = Teacher(config, collector.ranks, self.args.temperature)
+            folder = collector.models["teacher" if self.args.teacher else "model"].folder
+            self.teacher = Teacher(replace(self.policy.config, folder=folder), collector.ranks, self.args.temperature)
             self.teacher.accept_endings_of(collector.model_folder, collector.template)
         if self.teacher and collector.has_hints:
             limit = collector.max_context_tokens

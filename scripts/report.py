@@ -17,23 +17,29 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from report_seeds import costs_by_step, final_table, settings_of
-
-from verbatim.run.branches import is_checkpoint
-from verbatim.run.folder import _in_words, setting_of
-from verbatim.run.log import read_scores, score_lines
-
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from charts import SECTIONS, env_charts
 from report_outcomes import EVALUATED, TaskTally, uses_in_step, without_ids
 from report_pictures import picture_hashes, read_picture
+from report_seeds import costs_by_step, final_table, settings_of
 from report_size import fitted, script_json
 from report_tokens import TokenTexts, token_ids
 
 from episode import Episode
 from verbatim.model_files import quiet_libraries
-from verbatim.run.folder import commit_to_resume, files_by_step, flags_at, read_config, read_metrics, write_atomically
+from verbatim.run.branches import is_checkpoint
+from verbatim.run.folder import (
+    _in_words,
+    commit_to_resume,
+    files_by_step,
+    flags_at,
+    read_config,
+    read_metrics,
+    setting_of,
+    write_atomically,
+)
+from verbatim.run.log import read_scores, score_lines
 from verbatim.run.shared_flags import COUNT_OR_ALL, POSITIVE, make_parser
 from verbatim.user_error import UserError, run_script
 

@@ -196,10 +196,9 @@ class Collector(Setup):
             reward_weights=self.args.reward_weights,
         )
         start_play = partial(self._play, template=self.template, config=config)
-        finish_group = group_scorer(self.template, config, info)
         if self.has_hints:
-            finish_group = partial(finish_group, hint_column=self.args.teacher_hint, asks_for_hints=True)  # type: ignore[call-arg]
-        return start_play, finish_group
+            return start_play, group_scorer(self.template, config, info, self.args.teacher_hint, asks_for_hints=True)
+        return start_play, group_scorer(self.template, config, info)
 
     def _find_hints(self) -> bool:
         """Whether training tasks come with hints, from --teacher-hint or from their env."""

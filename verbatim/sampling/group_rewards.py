@@ -76,10 +76,19 @@ def score_group(
         yield worker.close()
 
 
-def group_scorer(template: Any, config: RolloutConfig, info: GroupInfo) -> FinishGroup:
+def group_scorer(
+    template: Any, config: RolloutConfig, info: GroupInfo, hint_column: str | None = None, asks_for_hints: bool = False
+) -> FinishGroup:
     """`score_group`, in the form that a scheduler calls."""
     info = replace(info, env_processes=config.env_processes)
-    return partial(score_group, template=template, stop_strings=config.stop, info=info)
+    return partial(
+        score_group,
+        template=template,
+        stop_strings=config.stop,
+        info=info,
+        hint_column=hint_column,
+        asks_for_hints=asks_for_hints,
+    )
 
 
 def _scores_groups(env_class: type[Env]) -> bool:
