@@ -90,3 +90,18 @@ def vision_model(tmp_path_factory):
     from vision_models import save_vision_model
 
     return functools.cache(lambda family: save_vision_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def gradients(monkeypatch):
+    """The gradient of each optimizer step before clipping, by the name of the weight."""
+    from verbatim.training.policy import Policy
+
+    found, step = [], Policy.step
+
+    def noted(policy, *arguments):
+        found.append({name: weight.grad.full_tensor().clone() for name, weight in policy.model.named_parameters()})
+        return step(policy, *arguments)
+
+    monkeypatch.setattr(Policy, "step", noted)
+    return found

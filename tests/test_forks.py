@@ -57,19 +57,6 @@ def clone(tmp_path):
     return folder
 
 
-@pytest.fixture
-def gradients(monkeypatch):
-    """The gradient of each optimizer step, before clipping."""
-    found, step = [], Policy.step
-
-    def noted(policy, *arguments):
-        found.append({name: weight.grad.full_tensor().clone() for name, weight in policy.model.named_parameters()})
-        return step(policy, *arguments)
-
-    monkeypatch.setattr(Policy, "step", noted)
-    return found
-
-
 def plain_gradient(folder, episodes, token_loss):
     """`token_loss(episode, turn, logprobs, entropy)` is averaged over all tokens of plain passes."""
     model = AutoModelForCausalLM.from_pretrained(folder)

@@ -42,7 +42,8 @@ function curvesOf(metrics) {
   const curves = [];
   settings.forEach((setting, settingIndex) => {
     metrics.forEach((metric, metricIndex) => {
-      const pointOf = (run, row) => ({ x: placeOf(run, row.step), y: row[metric], error: row[`${metric}_stderr`] ?? 0 });
+      const errorOf = (row) => row[`${metric}_stderr`] ?? 0;
+      const pointOf = (run, row) => ({ x: placeOf(run, row.step), y: row[metric], error: errorOf(row) });
       const pointsOf = (run) => rowsWith(run, metric).map((row) => pointOf(run, row));
       const seeds = setting.runs.map((index) => pointsOf(runs[index])).filter((points) => points.length);
       const drawn = seeds.length > 1 ? overSeeds(seeds) : (seeds[0] ?? []);

@@ -30,10 +30,11 @@ function turnElement(run, turn, turnIndex, isTrained) {
     return element;
   });
   const rewrite = `History rewritten: ${turn.dropped} tokens are gone, and this turn goes on from token ${turn.kept}.`;
+  const facts = [`turn ${turnIndex + 1}`, turn.role, `${reply.length} sampled`, `ended by ${turn.finish}`];
   return make(
     "div",
     { className: "turn" },
-    note([`turn ${turnIndex + 1}`, turn.role, `${reply.length} sampled`, `ended by ${turn.finish}`].filter(Boolean).join(" · ")),
+    note(facts.filter(Boolean).join(" · ")),
     turn.rewritten ? make("div", { className: "rewrite" }, rewrite) : [],
     make("div", { className: "ids" }, turn.prompt_pieces.map((piece) => promptToken(run, piece)), reply),
   );
@@ -53,7 +54,8 @@ function showTokens(run, episode) {
   byId("key").append(use, "Grey is prompt. Sampled tokens, by log-prob: ", ...shades);
   byId("tokens").append(...episode.turns.map((turn, index) => turnElement(run, turn, index, isTrained)));
   byId("tokens").scrollTop = 0;
-  byId("readout").append(note("Click a token for its log-prob. ← → move by token, ↑ ↓ by turn, and L to the least likely."));
+  const keys = "Click a token for its log-prob. ← → move by token, ↑ ↓ by turn, and L to the least likely.";
+  byId("readout").append(note(keys));
   if (!replyTokens.length) return;
   replyTokens[leastLikely()].element.classList.add("least");
   byId("key").append(" The least likely has a dashed frame.");

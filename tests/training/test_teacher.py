@@ -11,7 +11,6 @@ from chat_template import ChatTemplate
 from episode import Episode, Turn
 from verbatim.model_files import load_tokenizer
 from verbatim.sampling.collector import Collector
-from verbatim.training.policy import Policy
 from verbatim.training.sharding import ModelConfig
 from verbatim.training.teacher import Teacher
 from verbatim.training.token_batch import TokenBatch
@@ -21,19 +20,6 @@ from verbatim.user_error import UserError
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("teacher"), "qwen3", seed=1)
-
-
-@pytest.fixture
-def gradients(monkeypatch):
-    """Those of each optimizer step, by the name of the weight."""
-    found, step = [], Policy.step
-
-    def noted(policy, *arguments):
-        found.append({name: weight.grad.full_tensor().clone() for name, weight in policy.model.named_parameters()})
-        return step(policy, *arguments)
-
-    monkeypatch.setattr(Policy, "step", noted)
-    return found
 
 
 def plain_gradient(student_folder, teacher_folder, played, coef, reward_advantages, temperature):
