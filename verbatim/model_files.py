@@ -132,7 +132,10 @@ def _check_folder(name: str, folder: Path, weights: bool) -> None:
     has_tokenizer = any(folder.glob("tokenizer*"))
     if (folder / "manifest.json").exists() and not has_tokenizer:
         export = f"python checkpoint.py {shlex.quote(name)} NEW_FOLDER"
-        raise UserError(f"{name} is a checkpoint. Make a model of it with `{export}`, and pass that folder.")
+        raise UserError(
+            f"{name} is a checkpoint. Make a model of it with `{export}`, and pass that folder. "
+            "To go on training from it, pass it to train_grpo.py as --from-checkpoint."
+        )
     if (folder / "metrics.jsonl").exists() and not has_tokenizer:
         raise UserError(
             f"{name} is a run's folder, and holds no tokenizer. Pass its model/, "

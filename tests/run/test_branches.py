@@ -93,7 +93,7 @@ def test_a_branch_is_refused_in_another_runs_folder_or_from_what_is_no_checkpoin
     ]:
         with pytest.raises(UserError, match=expected):
             branch(checkpoint, out)
-    with pytest.raises(UserError, match="is a checkpoint. Export it"):
+    with pytest.raises(UserError, match="is a checkpoint.*--from-checkpoint"):
         train(at(whole, 2), tmp_path)
     assert list(tmp_path.iterdir()) == []
 

@@ -8,7 +8,6 @@ from verbatim.data.tasks import DataRecord
 from verbatim.hardware import compute_dtype
 from verbatim.model_files import ModelSource, context_limit, load_config
 from verbatim.ranks import Ranks
-from verbatim.run.branches import is_checkpoint
 from verbatim.run.folder import RunFolder, commit_to_resume, data_record
 from verbatim.run.shared_flags import completed
 from verbatim.training.sequence_parallel import check_size
@@ -28,8 +27,6 @@ class Setup:
 
     def fetch_model(self, flag: str, name: str, weights: bool = True) -> ModelSource:
         """The model that a flag names, at the revision that the run began with."""
-        if is_checkpoint(name):
-            raise UserError(f"{name} is a checkpoint. Export it with checkpoint.py, or pass it as --from-checkpoint.")
         commit = commit_to_resume(self.args.out, flag, name)
         self.models[flag] = ModelSource.fetch(self.ranks, name, commit, weights)
         # Only a reward model is loaded in a way that applies an adapter.
