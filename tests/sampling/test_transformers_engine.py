@@ -81,6 +81,28 @@ def test_no_token_is_computed_twice_within_a_group_or_between_turns(tiny_model, 
     assert engine.prompt_tokens - engine.cached_tokens == 120 + 20 + 4 * 5
 
 
+@pytest.mark.parametrize("architecture", ["llama", pytest.param("gemma3_text", marks=pytest.mark.slow)])
+def test_late_requests_join_a_running_batch(architecture, tiny_model, ranks):
+    engine = make_engine(tiny_model(architecture), ranks)
+    plain = AutoModelForCausalLM.from_pretrained(tiny_model(architecture)).to(ranks.device)
+    passes = watch_passes(engine)
+    prompt = list(range(20, 60))
+    requests = [Request(prompt, 6, 0), Request(prompt, 4, 1), Request([7] * 9, 2, 2), Request([8] * 9, 3, 3)]
+    turns = {}
+    for arriving in [[0], [], [1], [2], [3]]:
+        turns |= engine.step({number: requests[number] for number in arriving})
+    while engine.running:
+        turns |= engine.step({})
+    # The third request alone would not double the batch, so it waits for the fourth.
+    assert passes == [(1, 40), (1, 1), (1, 1), (2, 1), (2, 1), (2, 9), (4, 1), (2, 1)]
+    for number, request in enumerate(requests):
+        assert_draws_as_plain_passes(plain, request, turns[number])
+
+    passes.clear()
+    sample(engine, [Request(prompt + turns[0].sampled_ids + [7], 1, 0)])
+    assert passes == [(1, 2)]
+
+
 def test_a_recurrent_model_computes_a_groups_prompt_once(tiny_model, ranks):
     engine = make_engine(tiny_model("lfm2"), ranks)
     passes = watch_passes(engine)

@@ -39,6 +39,10 @@ class _Row:
     fed_images: list[str] = field(default_factory=list)
     path: list[int] = field(default_factory=list)  # Its nodes in the prefix cache.
 
+    @property
+    def ids_after_path(self) -> list[int]:
+        return self.sampled_ids[len(self.path) - len(self.request.prompt_ids) :]
+
     def stamp(self) -> Stamp:
         return Stamp.of(self.fed_prompt_ids, self.sampled_ids, self.request.temperature, self.fed_images)
 
@@ -62,10 +66,10 @@ class _Batch:
 
 
 class TransformersEngine(Engine):
-    """An engine on transformers' own forward pass. New requests wait until the running batch ends.
+    """An engine on transformers' own forward pass.
 
-    Equal prompts of a batch are computed once. So is any shared prefix, until the next sync, unless it has images or
-    the model has recurrent layers.
+    Equal prompts of a batch are computed once. So is any shared prefix, until the next sync, and new requests can join
+    a running batch. With images or recurrent layers neither holds, and they wait until that batch ends.
     """
 
     BATCH_SIZE = 64
@@ -106,8 +110,7 @@ class TransformersEngine(Engine):
         self.waiting.extend(requests)
         finished = next(self.decoding, None)
         if finished is None and self.waiting:
-            size = min(self.BATCH_SIZE, len(self.waiting))
-            self._rows = [self._make_row(self.waiting.popleft()) for _ in range(size)]
+            self._rows = self._take_waiting()
             self.decoding = self._decode(self._rows)
         return finished or {}
 
@@ -122,6 +125,10 @@ class TransformersEngine(Engine):
                 self._stamps[row.request_id] = row.stamp()
         return samples
 
+    def _take_waiting(self) -> list[_Row]:
+        size = min(self.BATCH_SIZE, len(self.waiting))
+        return [self._make_row(self.waiting.popleft()) for _ in range(size)]
+
     def _make_row(self, request_id: int) -> _Row:
         request = self.running[request_id]
         return _Row(request_id, request, torch.Generator(self.device).manual_seed(request.seed))
@@ -130,13 +137,15 @@ class TransformersEngine(Engine):
     def _decode(self, rows: list[_Row]) -> Iterator[Samples]:
         """Yields after each token, with the requests that it finished."""
         uses_prefixes = self._shares_prefixes and not any(row.request.images for row in rows)
-        batch = self._prefill_from_prefixes(rows) if uses_prefixes else self._prefill_whole(rows)
+        if self._cache_is_full():
+            self._prefixes = PrefixCache()
+        batch = self._read_batch(rows, self._prefill_into_cache(rows)) if uses_prefixes else self._prefill_whole(rows)
         while True:
             for row, logits in zip(rows, batch.logits, strict=True):
                 self._extend(row, logits)
             finished = {index: row for index, row in enumerate(rows) if row.finish_reason}
             if uses_prefixes:  # The next turn's prompt may go on from the reply.
-                replies = {index: (row.path, row.sampled_ids[:-1]) for index, row in finished.items()}
+                replies = {index: (row.path, row.ids_after_path[:-1]) for index, row in finished.items()}
                 self._prefixes.write(batch.cache, replies)
             yield {row.request_id: self._finished_sample(row) for row in finished.values()}
 
@@ -149,6 +158,20 @@ class TransformersEngine(Engine):
             ids = torch.tensor([row.sampled_ids[-1:] for row in rows], device=self.device)
             mask = torch.cat([batch.mask, batch.mask[:, -1:]], dim=1)
             batch = self._forward(batch.cache, input_ids=ids, attention_mask=mask, position_ids=batch.positions + 1)
+            if uses_prefixes and self._waiting_can_join(len(rows)):
+                self._prefixes.write(batch.cache, dict(enumerate((row.path, row.ids_after_path) for row in rows)))
+                joining = self._take_waiting()
+                rows = self._rows = rows + joining
+                batch = self._read_batch(rows, torch.cat([batch.logits, self._prefill_into_cache(joining)]))
+
+    def _waiting_can_join(self, running: int) -> bool:
+        """Joining copies the whole batch's cache, so it is done only when it doubles the batch."""
+        if not running <= len(self.waiting) <= self.BATCH_SIZE - running or self._cache_is_full():
+            return False
+        return not any(self.running[request_id].images for request_id in self.waiting)
+
+    def _cache_is_full(self) -> bool:
+        return self._prefixes.held_bytes > self._most_cached_bytes
 
     def _finished_sample(self, row: _Row) -> tuple[list[int], list[float], str]:
         assert row.finish_reason
@@ -181,10 +204,8 @@ class TransformersEngine(Engine):
         batch.keep(places)
         return batch
 
-    def _prefill_from_prefixes(self, rows: list[_Row]) -> _Batch:
-        """Put what is new of each prompt into the prefix cache, and then read all rows from there."""
-        if self._prefixes.held_bytes > self._most_cached_bytes:
-            self._prefixes = PrefixCache()
+    def _prefill_into_cache(self, rows: list[_Row]) -> torch.Tensor:
+        """Put what is new of each prompt into the prefix cache. Returns the logits, as [rows, vocabulary]."""
         prompt_tokens = sum(len(row.request.prompt_ids) for row in rows)
         self.prompt_tokens += prompt_tokens
         self.cached_tokens += prompt_tokens  # Each pass takes off what it computes.
@@ -199,9 +220,11 @@ class TransformersEngine(Engine):
         for row, place in zip(rows, places, strict=True):
             row.path = distinct[place].path.copy()
             row.fed_prompt_ids = self._prefixes.ids_of(row.path)
+        return torch.stack([logits[distinct[place].request_id] for place in places])
+
+    def _read_batch(self, rows: list[_Row], logits: torch.Tensor) -> _Batch:
         mask = _left_padded_mask([len(row.path) for row in rows], self.device)
-        first_logits = torch.stack([logits[distinct[place].request_id] for place in places])
-        return _Batch(self._prefixes.read([row.path for row in rows]), mask, _positions(mask)[:, -1:], first_logits)
+        return _Batch(self._prefixes.read([row.path for row in rows]), mask, _positions(mask)[:, -1:], logits)
 
     def _prefill_ends(self, rows: list[_Row]) -> torch.Tensor:
         """Compute and keep the prompts' ends, as many tokens of each as any lacks. Returns [rows, vocabulary]."""
