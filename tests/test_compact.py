@@ -43,7 +43,8 @@ def compact_episode(edits):
 @given(edits)
 def test_a_compact_episode_reads_as_a_plain_one(edits):
     plain = plain_episode(edits)
-    assert compact_episode(edits).to_json() == json.dumps({"group": 0, "reward": 0.0, **asdict(plain)})
+    record = {"group": 0, "reward": 0.0, "role_rewards": {"": 0.0}, **asdict(plain)}
+    assert compact_episode(edits).to_json() == json.dumps(record)
     assert asdict(compact_episode(edits)) == asdict(plain)
     assert pickle.loads(pickle.dumps(compact_episode(edits))) == plain
     assert copy.deepcopy(compact_episode(edits)) == plain

@@ -145,7 +145,9 @@ def test_smollm_trains_on_gsm8k(ranks, tmp_path):
 
 
 def test_the_share_of_prompts_that_came_from_the_cache_is_logged(one_rank):
-    assert all(0 < row["tokens/cached_share"] < 1 for row in metrics(one_rank)[1:])
+    """vLLM caches whole blocks, and these prompts are so short that a step's may share none."""
+    shares = [row["tokens/cached_share"] for row in metrics(one_rank)[1:]]
+    assert min(shares) >= 0 and 0 < max(shares) < 1
 
 
 def test_a_parameter_that_no_sync_writes_survives_a_sleep(tiny_model, tmp_path):
