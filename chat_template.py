@@ -273,7 +273,7 @@ class ChatTemplate(Renderer):
 def _with_images(prompt: list[int], turn: Turn, added: list[int]) -> list[int]:
     if not turn.images and not hasattr(added, "images"):
         return prompt
-    from verbatim.images.processor import with_images_of
+    from verbatim.templates.images import with_images_of
 
     return with_images_of(prompt, turn, added)
 

@@ -17,26 +17,24 @@ from typing import TYPE_CHECKING, Any
 
 from chat_template import ChatTemplate
 from verbatim.console import say
+from verbatim.disk import files_by_step, make_empty_folder, replace_folder
+from verbatim.loading import in_start_folder
 from verbatim.model_files import check_same_weights, load_tokenizer, quiet_libraries
 from verbatim.run import shared_flags
 from verbatim.run.branches import run_and_step_of
+from verbatim.run.export import adapter_folder, export
 from verbatim.run.folder import (
     TEMPLATE_FILE,
     earlier_template,
-    files_by_step,
     flags_at,
     has_saved,
-    make_empty_folder,
     note_checkpoint,
     read_config,
     read_metrics,
-    replace_folder,
     saved_revision,
 )
 from verbatim.templates.served import serve_command
-from verbatim.training.export import adapter_folder, export
 from verbatim.user_error import UserError, first_line, restoring_stop_signals, run_script
-from verbatim.workers.loading import in_start_folder
 
 if TYPE_CHECKING:
     from verbatim.ranks import Ranks

@@ -22,10 +22,12 @@ from envs import AgentEnv, GroupInfo
 from episode import Episode
 from verbatim.console import say
 from verbatim.data.tasks import DataOptions, load_tasks
+from verbatim.disk import files_by_step
+from verbatim.loading import remembering_start_folder
 from verbatim.model_files import quiet_libraries
 from verbatim.run import shared_flags
 from verbatim.run.branches import is_checkpoint, run_and_step_of, take_as_defaults
-from verbatim.run.folder import files_by_step, flags_at, read_config
+from verbatim.run.folder import flags_at, read_config
 from verbatim.sampling.conversation import Conversation, RolloutConfig
 from verbatim.sampling.group_rewards import group_scorer
 from verbatim.sampling.scheduler import (
@@ -34,7 +36,6 @@ from verbatim.sampling.scheduler import (
     Scheduler,
 )
 from verbatim.user_error import UserError, run_script
-from verbatim.workers.loading import remembering_start_folder
 from verbatim.workers.placement import in_thread_or_process
 from verbatim.workers.results import (
     checked_step,

@@ -31,6 +31,7 @@ from chat_template import ChatTemplate
 from checkpoint import TrainingRun
 from episode import Episode
 from verbatim.console import say
+from verbatim.loading import remembering_start_folder
 from verbatim.model_files import quiet_libraries
 from verbatim.run import shared_flags
 from verbatim.run.branches import flags_of_branch, logged_tokens, start_branch, take_as_defaults
@@ -46,7 +47,6 @@ from verbatim.run.shared_flags import (
     bounded,
 )
 from verbatim.user_error import UserError, run_script
-from verbatim.workers.loading import remembering_start_folder
 
 # What needs torch is imported inside the functions, so that --help answers at once.
 if TYPE_CHECKING:
@@ -407,7 +407,7 @@ class Run:
 
     def learn(self, episodes: list[Episode]) -> dict[str, float]:
         """Check the episodes and train on them. You may have filtered or re-scored them. Returns the metrics."""
-        from verbatim.check import check_episodes, check_versions
+        from verbatim.training.check import check_episodes, check_versions
 
         self._check_due("run.learn(episodes)")
         args = self.args
@@ -511,7 +511,7 @@ class Run:
 
     def _load_models(self) -> dict[str, "ShardedModel"]:
         """Returns those that are trained, by their names in a checkpoint."""
-        from verbatim.sampling.engine import Handover
+        from verbatim.run.handover import Handover
         from verbatim.training.hints import with_hint
         from verbatim.training.teacher import Teacher
 

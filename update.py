@@ -19,7 +19,7 @@ from torch import Tensor
 import losses
 from advantages import sum_by
 from losses import Tokens
-from verbatim.check import check_contexts, check_logprob_gap
+from verbatim.training.check import check_contexts, check_logprob_gap
 from verbatim.training.policy import Critic, Loss, Policy, Scores
 from verbatim.training.token_batch import TokenBatch
 from verbatim.user_error import UserError

@@ -1,11 +1,7 @@
 """Environments deal in text and messages, never tokens. Nothing here imports torch."""
 
-from pkgutil import resolve_name
-from typing import Any
-
 from envs.base import AgentEnv, Endpoint, Env, GroupInfo, Limits, Message, Reply, Step, ToolCall
 from envs.tools import ToolEnv
-from verbatim import old_names
 
 __all__ = [
     "AgentEnv",
@@ -22,8 +18,8 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    """`load` belongs to the package, which imports this one, so it is found when it is first asked for."""
-    if name == "load":
-        return resolve_name("verbatim.workers.loading:load")
-    return old_names.look_up(__name__, name)
+def load(name: str) -> type[Env]:
+    """The class for a name that --env takes."""
+    from verbatim import loading  # It imports envs.base, and so this file, first.
+
+    return loading.load(name)

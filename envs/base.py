@@ -157,16 +157,16 @@ class AgentEnv(Env):
         raise NotImplementedError(f"{type(self).__name__} needs a run(task, endpoint) method")
 
 
-def _new_key() -> str:
+def new_key() -> str:
     return _KEY_PREFIX + secrets.token_hex(24)
 
 
-def _without_keys(text: str) -> str:
+def without_keys(text: str) -> str:
     """For text that may be printed or stored. An agent's error, for one, may quote its key."""
     return re.sub(rf"{_KEY_PREFIX}[0-9a-f]+", "[key]", text)
 
 
-def _bypass_proxy(host: str) -> None:
+def bypass_proxy(host: str) -> None:
     """Clients obey HTTP_PROXY even for loopback, which would send each prompt and its key to the proxy."""
     from urllib.request import getproxies_environment  # It is slow to import, and every run imports this file.
 

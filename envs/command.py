@@ -88,7 +88,7 @@ def _with_usable_images(value: Any) -> Any:
     if not isinstance(value, bytes) and not hasattr(value, "getpixel"):
         return value
 
-    from verbatim.images.pictures import as_picture, lazily_opened
+    from verbatim.pictures import as_picture, lazily_opened
 
     if isinstance(value, bytes) and lazily_opened(value) is value:
         return value  # These bytes are no image.

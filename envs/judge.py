@@ -11,7 +11,8 @@ from typing import Any
 from envs.base import Env, GroupInfo, Message, Reply, Row, Step
 from episode import Episode
 from verbatim.data.answers import last_number
-from verbatim.data.rows import ANSWER_COLUMNS, check_prompt, find, prompt_of, reference_reply, with_images_as_text
+from verbatim.data.rows import ANSWER_COLUMNS, check_prompt, find, prompt_of, reference_reply
+from verbatim.messages import with_images_as_text
 from verbatim.sampling.group_rewards import env_for_group, is_stepped_by_rollout
 from verbatim.user_error import UserError
 from verbatim.workers.remote import request_json, without_key

@@ -16,19 +16,11 @@ from typing import Any, ClassVar
 from envs import tools
 from envs.base import Env, GroupInfo, Message, Reply, Row, Step
 from episode import Episode
-from verbatim.data.rows import (
-    ANSWER_COLUMNS,
-    PROMPT_COLUMNS,
-    answer_of,
-    check_prompt,
-    find,
-    prompt_of,
-    reference_reply,
-    text_of,
-)
+from verbatim.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, answer_of, check_prompt, find, prompt_of, reference_reply
+from verbatim.loading import FunctionOrigin
+from verbatim.messages import text_of
 from verbatim.sampling.group_rewards import env_for_group, is_stepped_by_rollout
 from verbatim.user_error import UserError
-from verbatim.workers.loading import FunctionOrigin
 from verbatim.workers.placement import MovableFunction
 from verbatim.workers.processes import WorkerError
 from verbatim.workers.threads import then
@@ -430,7 +422,7 @@ def env_of_scorers(given: list[Scorer]) -> type[Env]:
     return RewardFunction
 
 
-def _env_of_origins(origins: list[FunctionOrigin]) -> type[Env]:
+def env_of_origins(origins: list[FunctionOrigin]) -> type[Env]:
     """The env for the functions that --env names."""
     scorers = []
     for origin in origins:

@@ -9,8 +9,8 @@ import numpy as np
 import textarena
 
 from envs.base import Env, Message, Reply, Row, Step
+from verbatim.loading import full_source, import_source
 from verbatim.user_error import UserError, first_line
-from verbatim.workers.loading import full_source, import_source
 
 _EVAL_TASKS = 500
 _TRAIN_TASKS = 100_000

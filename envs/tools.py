@@ -92,7 +92,7 @@ def _checked_arguments(tool: Callable[..., Any], arguments: dict[str, Any]) -> d
     return {name.removeprefix("argument_"): value for name, value in parsed}
 
 
-def _total(parts: Mapping[str, Any], method: str = "score") -> Any:
+def total_of(parts: Mapping[str, Any], method: str = "score") -> Any:
     for name in ("score", "reward"):
         if name in parts:
             return parts[name]
@@ -133,7 +133,7 @@ class ToolEnv(Env):
         reward = await call_from_async(self.score, reply)
         if isinstance(reward, Mapping):
             metrics |= reward
-            reward = _total(reward)
+            reward = total_of(reward)
         return Step(reward=reward, done=True, metrics=metrics)
 
     async def _answer(self, call: ToolCall) -> Message:
@@ -185,7 +185,7 @@ def _schema_names(env: ToolEnv) -> list[str]:
     return [name for name in names if name not in functions]
 
 
-def _refuse_unserved_schemas(env: Env) -> None:
+def refuse_unserved_schemas(env: Env) -> None:
     if not isinstance(env, ToolEnv):
         return
     for method in ("call_tool", "step", "_answer", "_run"):

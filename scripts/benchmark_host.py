@@ -35,7 +35,7 @@ from envs import Env, Message, Reply, Step
 from episode import Episode
 from rollout import Job, RolloutConfig, collect
 from update import Objective
-from verbatim.check import Stamp, check_versions, hash_ids
+from verbatim.check import Stamp, hash_ids
 from verbatim.compact import ID_BYTES, from_rows, to_bytes, to_rows
 from verbatim.data.tasks import Task
 from verbatim.hardware import host_peak_gib, keep_freed_memory
@@ -44,6 +44,7 @@ from verbatim.run.metrics import summarise
 from verbatim.run.shared_flags import COUNT, make_parser
 from verbatim.sampling.engine import Engine, Requests, Samples
 from verbatim.sampling.sampler import RankEpisodes, Sampler
+from verbatim.training.check import check_versions
 from verbatim.training.policy import Policy
 from verbatim.training.prefix_tree import MicroBatch
 from verbatim.training.sharding import ModelConfig

@@ -18,7 +18,6 @@ from chat_template import ChatTemplate
 from envs.count import Count
 from episode import Episode, Turn
 from verbatim.hardware import compute_dtype, keep_freed_memory
-from verbatim.images.tower import ImageInputs
 from verbatim.model_files import fetch, quiet_libraries
 from verbatim.ranks import Ranks
 from verbatim.run import shared_flags
@@ -26,6 +25,7 @@ from verbatim.training.policy import Policy
 from verbatim.training.prefix_tree import MicroBatch
 from verbatim.training.sharding import ModelConfig
 from verbatim.user_error import run_script
+from verbatim.vision import ImageInputs
 
 _GROUP_SIZE = 8
 _REPLY_TOKENS = 32

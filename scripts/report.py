@@ -27,18 +27,10 @@ from report_size import fitted, script_json
 from report_tokens import TokenTexts, token_ids
 
 from episode import Episode
+from verbatim.disk import files_by_step, write_atomically
 from verbatim.model_files import quiet_libraries
 from verbatim.run.branches import is_checkpoint
-from verbatim.run.folder import (
-    _in_words,
-    commit_to_resume,
-    files_by_step,
-    flags_at,
-    read_config,
-    read_metrics,
-    setting_of,
-    write_atomically,
-)
+from verbatim.run.folder import _in_words, commit_to_resume, flags_at, read_config, read_metrics, setting_of
 from verbatim.run.log import read_scores, score_lines
 from verbatim.run.shared_flags import COUNT_OR_ALL, POSITIVE, make_parser
 from verbatim.user_error import UserError, run_script

@@ -128,10 +128,10 @@ make_venv() {
   fail "Python 3.11 to 3.14 is needed. Install one, or name it, as in: PYTHON=python3.12 scripts/setup.sh"
 }
 
-# This makes the clone importable from any folder, under the module names of the first release too.
+# This makes the clone importable from any folder. The file is written anew each time, so nothing else stays in it.
 link_clone() {
   for site in .venv/lib/python3*/site-packages; do
-    [[ ! -d $site ]] || { echo "$PWD" && cat verbatim/verbatim_old_names.pth; } >"$site/verbatim_clone.pth"
+    [[ ! -d $site ]] || echo "$PWD" >"$site/verbatim_clone.pth"
   done
 }
 

@@ -15,7 +15,8 @@ from transformers import AutoModelForCausalLM
 
 from episode import Episode, Turn
 from update import Objective, Optimizer, update_policy
-from verbatim.check import Stamp, WeightFingerprints, find_faults
+from verbatim.check import Stamp, WeightFingerprints
+from verbatim.training.check import find_faults
 from verbatim.training.policy import Policy
 from verbatim.training.prefix_tree import build_paths, deal, pack
 from verbatim.training.sharding import ModelConfig
@@ -52,7 +53,7 @@ def assert_stopped_in_other_processes(faults, engine, rank_count, tiny_model, ou
     if "not_repacked" in faults[0]:
         options += ["--dtype", "auto"]  # vLLM repacks weights only for a precision that the CPU has instructions for.
     flags = runs.flags(tiny_model(architecture_for(faults[0])), out, *options)
-    process = runs.start([",".join(faults), *flags], rank_count, "tests/faults.py", PYTHONPATH=str(runs.ROOT))
+    process = runs.start([",".join(faults), *flags], rank_count, "tests/helpers/faults.py", PYTHONPATH=str(runs.ROOT))
     output = runs.finish(process)
     for fault in faults:
         for rank in range(rank_count):

@@ -24,7 +24,7 @@ from verbatim.run.metrics import is_tied, summarise
 from verbatim.user_error import UserError
 from verbatim.workers.results import add_late_reward
 
-DUEL = ["--env", f"{ROOT}/tests/role_envs.py:Duel", "--max-turns", 5]
+DUEL = ["--env", f"{ROOT}/tests/helpers/role_envs.py:Duel", "--max-turns", 5]
 
 
 class Plays(Env):

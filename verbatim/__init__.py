@@ -1,3 +1,1 @@
 """The machinery under the scripts. It is handed what it needs, and never imports a script."""
-
-from verbatim import old_names  # noqa: F401

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from verbatim.console import say
+from verbatim.loading import in_start_folder
 from verbatim.user_error import UserError, first_line
-from verbatim.workers.loading import in_start_folder
 
 if TYPE_CHECKING:
     import torch

@@ -20,7 +20,7 @@ from verbatim.data.supervised import Conversations
 from verbatim.sampling.reward_model import RewardModel
 
 pytestmark = pytest.mark.slow
-AGENT = ["--env", f"{ROOT}/tests/toy_agents.py:Planner", "--max-turns", 5]
+AGENT = ["--env", f"{ROOT}/tests/helpers/toy_agents.py:Planner", "--max-turns", 5]
 
 
 @pytest.mark.parametrize(("ranks", "flags"), [(1, ["--engine", "vllm"]), (2, ["--env-processes", 1])], ids=str)
@@ -118,7 +118,7 @@ def test_a_stock_agent_plays_a_tool_task(library, python_with_agent_libraries):
             return '<tool_call>\n{"name": "final_answer", "arguments": {"answer": "There are 7001."}}\n</tool_call>'
         return "There are 7001."
 
-    command = [python_with_agent_libraries, str(ROOT / "tests" / "stock_agents.py"), library]
+    command = [python_with_agent_libraries, str(ROOT / "tests" / "helpers" / "stock_agents.py"), library]
     make_env = partial(envs.load("command"), command)
     (episode,) = play_agents(make_env, Answering(reply), [{"question": "How many pears?"}], max_context_tokens=10**5)
     assert (episode.error, episode.reward, len(episode.turns)) == (None, 1, 2)
@@ -130,7 +130,7 @@ def test_a_stock_agent_plays_a_tool_task(library, python_with_agent_libraries):
 def test_a_stock_agent_in_javascript_plays_a_tool_task(tmp_path):
     libraries = ["ai@6", "@ai-sdk/openai@3", "zod@4"]
     subprocess.run(["npm", "install", "--prefix", tmp_path, "--no-audit", "--ignore-scripts", *libraries], check=True)
-    program = shutil.copy(ROOT / "tests" / "stock_agent.mjs", tmp_path)
+    program = shutil.copy(ROOT / "tests" / "helpers" / "stock_agent.mjs", tmp_path)
 
     def reply(prompt):
         return "There are 7001." if "7001" in prompt else CALL.replace("<tool_call>", "Wait.\n<tool_call>")

@@ -10,16 +10,9 @@ from envs import Reply
 from envs.gsm8k import Gsm8k
 from envs.math_answer import Math
 from verbatim.data.files import Rows
-from verbatim.data.rows import (
-    _checking_images,
-    answer_of,
-    as_messages,
-    check_prompt,
-    conversation_of,
-    prompt_identity,
-    prompt_of,
-)
+from verbatim.data.rows import answer_of, check_prompt, checking_images, conversation_of, prompt_identity, prompt_of
 from verbatim.data.tasks import load_tasks
+from verbatim.messages import as_messages
 from verbatim.user_error import UserError
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -103,7 +96,7 @@ def test_an_image_for_a_text_model_is_refused_by_its_place(env, columns, place):
     def refuse():
         raise UserError("the model takes only text")
 
-    with _checking_images(refuse), pytest.raises(UserError, match=f"{place} holds an image, but the model takes only"):
+    with checking_images(refuse), pytest.raises(UserError, match=f"{place} holds an image, but the model takes only"):
         env.check({"question": "6 * 7?", "answer": "42", **columns})
 
 

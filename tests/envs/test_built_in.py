@@ -190,7 +190,7 @@ def test_distillation_refuses_a_part_of_the_question_that_it_would_not_show():
         Prompts.check({"question": "Who won?", "passage": "Ann won."})
 
 
-@pytest.mark.parametrize("code", ["envs.load('count')", "import verbatim.images.pictures"])
+@pytest.mark.parametrize("code", ["envs.load('count')", "import verbatim.pictures"])
 def test_a_missing_pillow_is_named_as_pip_knows_it(code):
     program = f"import sys, envs; sys.modules['PIL'] = None; {code}"
     result = subprocess.run([sys.executable, "-c", program], cwd=runs.ROOT, text=True, capture_output=True, check=False)

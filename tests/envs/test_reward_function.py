@@ -17,8 +17,8 @@ from envs import Env, Reply, ToolEnv
 from envs.reward_function import TrainerState, reward_function_env
 from rollout import Job, RolloutConfig, collect
 from verbatim.data.tasks import TaskSet, content_hash, load_tasks
+from verbatim.loading import import_source
 from verbatim.user_error import UserError
-from verbatim.workers.loading import import_source
 
 ASK = [{"role": "user", "content": "2 + 2?"}]
 TEMPLATE = ChatTemplate(make_tokenizer())

@@ -17,7 +17,7 @@ from episode import Turn
 from verbatim.user_error import UserError
 
 pytestmark = pytest.mark.slow
-LOOKS = ["--env", f"{ROOT}/tests/image_envs.py:Looks", "--max-turn-tokens", 4]
+LOOKS = ["--env", f"{ROOT}/tests/helpers/image_envs.py:Looks", "--max-turn-tokens", 4]
 UNSPLIT = ["--processor-kwargs", '{"do_image_splitting": false}']
 
 
@@ -89,7 +89,7 @@ def test_a_run_on_text_imports_nothing_of_ours_for_images_or_agents(tiny_model, 
     output = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=runs.environment(), text=True)
     ours = [name for name in json.loads(output.splitlines()[-1]) if name.startswith(("verbatim.", "envs."))]
     assert [name for name in ours if any(word in name for word in ("image", "picture", "vision.", ".agents"))] == []
-    assert "verbatim.images.tower" not in ours and "verbatim.training.policy" in ours
+    assert "verbatim.vision" not in ours and "verbatim.training.policy" in ours
 
 
 @pytest.mark.long

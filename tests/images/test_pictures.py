@@ -15,11 +15,11 @@ from vision_models import noise, showing
 import envs
 from envs import Reply
 from envs.base import image_part, image_sources
+from verbatim import pictures
 from verbatim.data.files import Rows
 from verbatim.data.rows import prompt_of
 from verbatim.data.tasks import DataOptions, load_tasks
-from verbatim.images import pictures
-from verbatim.images.pictures import as_picture
+from verbatim.pictures import as_picture
 from verbatim.user_error import UserError
 
 A, B = noise(1), noise(2)

@@ -13,13 +13,13 @@ from chat_template import ChatTemplate
 from envs import Step, ToolEnv
 from envs.base import image_sources
 from episode import Episode, Request
-from verbatim.images.processor import load_processor
 from verbatim.sampling.collector import ENGINES
 from verbatim.sampling.engine import EngineConfig
 from verbatim.training.policy import Critic, Policy
 from verbatim.training.sharding import ModelConfig
 from verbatim.training.token_batch import TokenBatch
 from verbatim.user_error import UserError
+from verbatim.vision import load_processor
 
 A, B, WIDE = noise(1), noise(2), noise(3, (80, 32))
 each_family = pytest.mark.parametrize("family", FAMILIES)
@@ -133,7 +133,7 @@ def test_a_sampled_image_token_is_text_and_claims_no_image(family, vision_model,
 
 @pytest.mark.slow
 def test_each_image_is_encoded_once_and_the_check_finds_another_in_its_place(vision_model, ranks, monkeypatch):
-    monkeypatch.setattr("verbatim.images.tower._encoded", {})
+    monkeypatch.setattr("verbatim.vision._encoded", {})
     folder = vision_model("idefics3")
     episodes = episodes_with_images(template_of(folder))
     policy = Policy(ModelConfig(folder, torch.float32, 1), ranks)
@@ -159,7 +159,7 @@ def test_a_new_critic_also_finds_that_image_tokens_attend_both_ways(vision_model
 
 @pytest.mark.slow
 def test_a_model_whose_images_the_tree_gets_wrong_trains_on_rows(vision_model, ranks, monkeypatch, capsys):
-    monkeypatch.setattr("verbatim.images.tower._two_way_keys", lambda *_: ())
+    monkeypatch.setattr("verbatim.vision._two_way_keys", lambda *_: ())
     policy = Policy(ModelConfig(vision_model("gemma3"), torch.float32), ranks)
     policy.prepare_for_images()
     assert "attending to images" in policy.tree_obstacle and "one path a row" in capsys.readouterr().out

@@ -109,7 +109,7 @@ def test_the_table_of_episodes_shows_their_pictures(tmp_path):
     from vision_models import noise, showing
 
     from episode import Episode
-    from verbatim.images.pictures import with_pictures
+    from verbatim.pictures import with_pictures
     from verbatim.run.log import WandbLog
 
     episodes = [

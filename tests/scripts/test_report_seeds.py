@@ -16,11 +16,22 @@ from tiny import ROOT
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BROWSER, reason="needs Chromium")]
 NAMES = ["seed-1", "seed-2", "changed", "duel"]
 
+ROLES = ROOT / "tests" / "helpers" / "role_envs.py"
+
 
 @pytest.fixture(scope="module")
 def folder(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("seeds")
-    common = ["--env", f"{ROOT}/tests/role_envs.py:Mixed", "--prompts-per-step", 4, "--lr", 2e-5, "--log-episodes", 3]
+    common = [
+        "--env",
+        f"{ROLES}:Mixed",
+        "--prompts-per-step",
+        4,
+        "--lr",
+        2e-5,
+        "--log-episodes",
+        3,
+    ]
     common += ["--eval-every", 2, "--eval-samples", 4, "--max-context-tokens", 2048]
 
     def train(name, *flags):
@@ -30,7 +41,17 @@ def folder(tiny_model, tmp_path_factory):
     train("seed-2", "--seed", 2)
     train("changed", "--steps", 1)
     train("changed", "--clip-high", 0.3, "--allow-changes")
-    train("duel", "--env", f"{ROOT}/tests/role_envs.py:Duel", "--steps", 1, "--eval-every", 0, "--log-episodes", -1)
+    train(
+        "duel",
+        "--env",
+        f"{ROLES}:Duel",
+        "--steps",
+        1,
+        "--eval-every",
+        0,
+        "--log-episodes",
+        -1,
+    )
     report.main([str(folder / name) for name in NAMES])
     return folder
 

@@ -15,7 +15,7 @@ from verbatim.sampling.group_rewards import gives_hints
 from verbatim.training.hints import with_hint
 from verbatim.user_error import UserError
 
-COACHED = ["--env", f"{ROOT}/tests/role_envs.py:Coached"]
+COACHED = ["--env", f"{ROOT}/tests/helpers/role_envs.py:Coached"]
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = {"role": "user", "content": "Hi"}
 THOUGHT = "<think>hmm</think>hello"

@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 
 from episode import Request
 from verbatim.ranks import Ranks
+from verbatim.run.handover import Handover
 from verbatim.sampling.collector import ENGINES
-from verbatim.sampling.engine import EngineConfig, Handover
+from verbatim.sampling.engine import EngineConfig
 from verbatim.training.policy import Policy
 from verbatim.training.sharding import ModelConfig
 

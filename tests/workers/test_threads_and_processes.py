@@ -19,7 +19,7 @@ from envs import Env, Step, ToolEnv
 from envs.reward_function import reward_function_env
 from verbatim.workers.processes import Pool, WorkerDied, WorkerError
 
-FILE = ROOT / "tests" / "unruly_envs.py"
+FILE = ROOT / "tests" / "helpers" / "unruly_envs.py"
 PATIENCE = 180  # seconds; reached only if a test is about to fail
 threads_and_processes = pytest.mark.parametrize("processes", [0, pytest.param(2, marks=pytest.mark.slow)])
 

@@ -9,8 +9,7 @@ from urllib.parse import unquote
 
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from envs import Message
-from envs.base import image_sources
+from envs.base import Message, image_sources
 from verbatim.templates.message_forms import as_text_message, pop_reasoning
 from verbatim.templates.text_codec import encodable
 from verbatim.user_error import UserError

@@ -9,9 +9,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from envs import AgentEnv, Message, Reply, Step
-from envs.base import Endpoint, _without_keys, image_sources
-from envs.tools import _total
+from envs.base import AgentEnv, Endpoint, Message, Reply, Step, image_sources, without_keys
+from envs.tools import total_of
 from episode import Context, Episode, Request, Turn
 from verbatim.agents.chat_api import Answer, Choice, ModelCall, Refusal
 from verbatim.agents.server import CallQueue, PendingCall, server_on
@@ -221,7 +220,7 @@ class AgentSession:
     def _with_pictures(self, messages: list[Message]) -> list[Message]:
         if not image_sources(messages):
             return messages
-        from verbatim.images.pictures import with_pictures
+        from verbatim.pictures import with_pictures
 
         try:
             return with_pictures(messages, self._history.all_messages())
@@ -415,8 +414,8 @@ def _as_step(returned: Any, episode: Episode) -> Step:
         return Step(returned)
     if any(turn.role in returned for turn in episode.turns if turn.role):
         return Step(role_rewards=dict(returned))
-    metrics = {_without_keys(str(name)): value for name, value in returned.items()}
-    return Step(_total(returned, "run"), metrics=metrics)
+    metrics = {without_keys(str(name)): value for name, value in returned.items()}
+    return Step(total_of(returned, "run"), metrics=metrics)
 
 
 def _earlier_refusal(error: BaseException, session: AgentSession) -> Refusal | None:

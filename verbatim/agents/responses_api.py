@@ -6,7 +6,7 @@ from typing import Any
 
 from openai.types.responses import Response
 
-from envs import Message
+from envs.base import Message
 from verbatim.agents.chat_api import (
     MODEL_NAME,
     Answer,

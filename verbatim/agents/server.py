@@ -19,11 +19,11 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from openai.types import Model
 
-from envs.base import Endpoint, _bypass_proxy, _new_key, _without_keys
+from envs.base import Endpoint, bypass_proxy, new_key, without_keys
 from verbatim.agents import chat_api, responses_api
 from verbatim.agents.chat_api import MODEL_NAME, Answer, ModelCall, Refusal
 from verbatim.user_error import UserError
-from verbatim.workers.processes import _allow_many_open_files
+from verbatim.workers.processes import allow_many_open_files
 from verbatim.workers.threads import EnvCall, loop_on_thread
 
 MAX_REQUEST_BYTES = 16 * 2**20
@@ -47,7 +47,7 @@ class CallQueue:
     """One episode's calls, on their way from the server's thread to the scheduler's."""
 
     def __init__(self) -> None:
-        self.key = _new_key()
+        self.key = new_key()
         self.clock = EnvCall()  # It times the agent, and is paused while a call waits.
         self.retries = 0
         self._lock = threading.Lock()
@@ -134,14 +134,14 @@ class Server:
 
     def __init__(self, host: str) -> None:
         self._queues: dict[str, CallQueue] = {}  # By key.
-        _allow_many_open_files()
+        allow_many_open_files()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             listener = socket.create_server((host, 0), family=family, backlog=_BACKLOG)
         except OSError as error:
             raise UserError(f"cannot listen on --agent-host {host}: {error.strerror}.") from None
         name = socket.gethostname() if host in ("", "0.0.0.0", "::") else host
-        _bypass_proxy(name)
+        bypass_proxy(name)
         address = f"[{name}]" if ":" in name else name
         self.base_url = f"http://{address}:{listener.getsockname()[1]}/v1"
 
@@ -195,7 +195,7 @@ async def _answer(api: ModuleType, request: web.Request) -> web.Response:
     data = await request.read()
     try:
         # A tool may have printed the agent's variables. The key must not reach a prompt, since prompts are logged.
-        body = json.loads(_without_keys(data.decode()))
+        body = json.loads(without_keys(data.decode()))
     except ValueError as error:
         raise Refusal(f"the request is not valid JSON: {error}") from None
     if not isinstance(body, dict):

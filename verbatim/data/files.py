@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from envs.base import Row, is_image_part
-from verbatim.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, _plain_name
+from verbatim.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, plain_name
+from verbatim.loading import in_start_folder
 from verbatim.user_error import UserError, first_line
-from verbatim.workers.loading import in_start_folder
 
 CACHE_VERSION = 2  # raise it when text files are read differently, so that cached tables are made again
 _IMAGE_KEY = re.compile(r"[Ii]mage(s|_url)?['\"]:|['\"]type['\"]: ['\"]image")
@@ -107,7 +107,7 @@ class Rows(Sequence[Row]):
             raise UserError(f"{self.where(index)}: over the limit of {MAX_ROW_CHARS:,} characters.")
         row = json.loads(text) if self.is_text else _without_nulls(record)
         if images:
-            from verbatim.images.pictures import with_stored_images
+            from verbatim.pictures import with_stored_images
 
             row |= with_stored_images(_without_nulls(images))
         if images or _IMAGE_KEY.search(text):
@@ -423,7 +423,7 @@ def _table_rows(path: Path) -> NumberedRows:
         where = f"{path}, row {number}"
         if not header:
             header = _column_names(cells, where)
-            answer_places = [place for place, name in enumerate(header) if _plain_name(name) in ANSWER_COLUMNS]
+            answer_places = [place for place, name in enumerate(header) if plain_name(name) in ANSWER_COLUMNS]
             continue
         if _has_split_cell(cells, header, answer_places, layout):
             raise UserError(

@@ -16,21 +16,18 @@ from typing import Any
 
 import numpy as np
 
-from envs import Message
-from envs.base import Row
+from envs.base import Message, Row
 from envs.tools import tool_schema
 from episode import Episode, Turn
 from verbatim.data.files import Rows
 from verbatim.data.rows import (
     PROMPT_COLUMNS,
-    as_messages,
     check_prompt,
     conversation_of,
     find,
     is_marked_prefill,
     prompt_identity,
     prompt_of,
-    text_of,
     tool_settings,
     with_images,
 )
@@ -45,7 +42,8 @@ from verbatim.data.tasks import (
     sample_positions,
     set_names,
 )
-from verbatim.run.folder import files_by_step
+from verbatim.disk import files_by_step
+from verbatim.messages import as_messages, text_of
 from verbatim.run.shared_flags import completed
 from verbatim.templates.message_forms import PREFILL_KEY, as_text_message, joined_message
 from verbatim.templates.probe_messages import REASONING_FIELDS

@@ -28,9 +28,10 @@ import numpy as np
 from envs.base import Env, Row
 from episode import copy_nested, loggable
 from verbatim.data.files import SUFFIXES, Rows
-from verbatim.data.rows import _checking_images, as_messages, find, prompt_identity, row_images, text_of, tool_settings
+from verbatim.data.rows import checking_images, find, prompt_identity, row_images, tool_settings
+from verbatim.loading import BUILT_IN, load, load_built_in
+from verbatim.messages import as_messages, text_of
 from verbatim.user_error import UserError
-from verbatim.workers.loading import BUILT_IN, _load_built_in, load
 
 PROMPTS = "prompts"  # The name of the env for rows that need no reward.
 _MATH_WORD = re.compile(r"(deep|meta|open|numina)?math(s|ematics)?|aime")
@@ -161,7 +162,7 @@ def _has_skyrl_gym() -> bool:
 
 
 def load_env(name: str) -> type[Env]:
-    return _load_built_in(name, "prompts:Prompts") if name == PROMPTS else load(name)
+    return load_built_in(name, "prompts:Prompts") if name == PROMPTS else load(name)
 
 
 def row_for(env_class: type[Env], rows: Sequence[Row], row: Row) -> Row:
@@ -573,7 +574,7 @@ def _check_each_row(parts: Sequence[Rows], options: DataOptions, hash_task: Call
         for index, row in enumerate(rows):
             row_hashes.append(content_hash(row))
             try:
-                with _checking_images(options.check_takes_images) as image_digests:
+                with checking_images(options.check_takes_images) as image_digests:
                     task_hash = hash_task(rows, row, image_digests)
             except (ValueError, UserError) as error:
                 problem_count += 1

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from verbatim.disk import files_by_step, write_atomically
 from verbatim.run.folder import (
     TEMPLATE_FILE,
     TRAINED_QUESTIONS_FILE,
@@ -16,11 +17,9 @@ from verbatim.run.folder import (
     _check_empty_or_a_run,
     _write_config,
     earlier_template,
-    files_by_step,
     flags_at,
     read_config,
     read_metrics,
-    write_atomically,
 )
 from verbatim.run.shared_flags import Parser, trial_id
 from verbatim.user_error import UserError

@@ -17,17 +17,9 @@ from tqdm import tqdm
 from envs.base import image_sources
 from episode import Episode, loggable
 from verbatim.console import say
+from verbatim.disk import append_whole, files_by_step, write_atomically
 from verbatim.ranks import Ranks
-from verbatim.run.folder import (
-    RunFolder,
-    append_whole,
-    files_by_step,
-    has_evaluation,
-    read_config,
-    read_metrics,
-    setting_of,
-    write_atomically,
-)
+from verbatim.run.folder import RunFolder, has_evaluation, read_config, read_metrics, setting_of
 from verbatim.run.metrics import grouped
 from verbatim.run.shared_flags import completed
 from verbatim.user_error import UserError, first_line

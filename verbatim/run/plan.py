@@ -11,13 +11,13 @@ import torch
 
 from verbatim.console import say
 from verbatim.hardware import compute_dtype
+from verbatim.loading import in_start_folder
 from verbatim.model_files import context_limit, fetch_config, load_config
 from verbatim.ranks import Ranks
 from verbatim.run.shared_flags import completed, is_left_open
 from verbatim.training.memory import FAMILIES, GIB, Held, MemorySettings, Shape, settings_of
 from verbatim.training.sequence_parallel import check_size, sizes_that_work
 from verbatim.user_error import UserError
-from verbatim.workers.loading import in_start_folder
 
 _GPUS_PER_NODE = 8  # what --plan assumes
 _ENGINE_WORK = 2 * GIB  # an allowance for vLLM's activations and CUDA graphs, which are part of its share

@@ -6,13 +6,13 @@ from typing import Any
 
 from verbatim.data.tasks import DataRecord
 from verbatim.hardware import compute_dtype
+from verbatim.loading import in_start_folder
 from verbatim.model_files import ModelSource, context_limit, load_config
 from verbatim.ranks import Ranks
 from verbatim.run.folder import RunFolder, commit_to_resume, data_record
 from verbatim.run.shared_flags import completed
 from verbatim.training.sequence_parallel import check_size
 from verbatim.user_error import UserError
-from verbatim.workers.loading import in_start_folder
 
 
 class Setup:

@@ -19,10 +19,10 @@ from typing import Any, NoReturn
 
 from verbatim.console import say
 from verbatim.data.tasks import as_list
+from verbatim.loading import BUILT_IN
 from verbatim.sampling.scheduler import MAX_RUNNING_EPISODES
 from verbatim.templates.reply_parser import TOOL_FORMATS
 from verbatim.user_error import UserError
-from verbatim.workers.loading import BUILT_IN
 
 # This is only compared with, and `inf` is how a user lifts the limit.
 _MAY_BE_INFINITE = {"max_logprob_gap"}

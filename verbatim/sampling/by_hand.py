@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from envs import Message
+from envs.base import Message
 from episode import Episode, Request, Turn
 from verbatim.console import say
-from verbatim.data.rows import with_images_as_text
+from verbatim.messages import with_images_as_text
 
 _END = "<|end|>"
 _REPLY_PROMPT = "assistant: "

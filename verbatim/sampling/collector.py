@@ -11,11 +11,11 @@ from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from envs import GroupInfo
+from envs.base import GroupInfo
 from episode import Episode
-from verbatim import old_names
 from verbatim.console import say
 from verbatim.data.tasks import DataOptions, Task, TaskSet, as_list, load_tasks
+from verbatim.loading import in_start_folder
 from verbatim.ranks import Ranks
 from verbatim.run import shared_flags
 from verbatim.run.metrics import summarise_evaluation
@@ -30,7 +30,6 @@ from verbatim.sampling.transformers_engine import TransformersEngine
 from verbatim.sampling.vllm_engine import VllmEngine
 from verbatim.sampling.vllm_start import check_kwargs
 from verbatim.user_error import UserError
-from verbatim.workers.loading import in_start_folder
 
 if TYPE_CHECKING:
     from verbatim.sampling.reward_model import RewardModel
@@ -59,8 +58,8 @@ class Collector(Setup):
     ) -> None:
         args = shared_flags.completed(args, shared_flags.add_template_flags, shared_flags.add_rollout_flags)
         self.engine_name = choose_engine(args.engine, args.tensor_parallel, args.engine_kwargs)
-        super().__init__(args, ranks, template_class or old_names.find("chat_template:ChatTemplate"))
-        self._play = play or old_names.find("rollout:play_and_close")
+        super().__init__(args, ranks, template_class)
+        self._play = play
         self.splits = splits
         self._has_warned_of_prefills = False
         self.tasks = self._load_tasks(needs_reward)

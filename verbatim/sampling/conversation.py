@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from envs.base import Limits, Message, Reply, Row, Step, image_sources
+from envs.base import Limits, Message, Reply, Row, Step
 from episode import Context, Episode, Request, Turn
 from verbatim.data.rows import prompt_identity
 from verbatim.data.tasks import content_hash
+from verbatim.messages import joined_text
 from verbatim.sampling.scheduler import MAX_RUNNING_EPISODES, Job
-from verbatim.user_error import UserError
 from verbatim.workers.results import checked_messages
 
 MAX_OBSERVATION_CHARS = 2_000_000
@@ -155,16 +155,6 @@ def raw_text(row: Any, returned_by_reset: Any, messages: list[Message]) -> str |
     if not (row_has_string or isinstance(returned_by_reset, str)):
         return None
     return joined_text(messages)
-
-
-def joined_text(messages: list[Message]) -> str:
-    if image_sources(messages):
-        raise UserError("the prompt has an image, which --raw-prompts cannot show.")
-    text = messages[0]["content"]
-    for message in messages[1:]:  # A row may also have a system prompt, or a prefill.
-        separator = "" if message["role"] == "assistant" else "\n\n"
-        text += separator + message["content"]
-    return text
 
 
 def refuse_rendered(is_rendered: Callable[[str], bool], row: Row) -> None:

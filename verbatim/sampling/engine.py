@@ -2,20 +2,15 @@
 
 import bisect
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from episode import Request, Turn
-from verbatim import check
 from verbatim.check import Stamp, WeightFingerprints
 from verbatim.ranks import Ranks
-
-if TYPE_CHECKING:
-    from verbatim.training.policy import Policy, ShardedModel
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 Requests = dict[int, Request]  # By an id of the caller's choice.
@@ -148,58 +143,6 @@ class Engine:
 
     def _reset(self) -> None:
         self.running.clear()
-
-
-class Handover:
-    """The engine and the trainer take turns on the same devices.
-
-    `models` are all that the trainer holds, the policy among them. `dtype` is the engine's.
-    """
-
-    def __init__(self, engine: Engine, policy: "Policy", models: Sequence["ShardedModel"], dtype: torch.dtype) -> None:
-        self._engine = engine
-        self._policy = policy
-        self._models = models
-        self._dtype = dtype
-        self._is_first_sync = True
-
-    def to_trainer(self) -> None:
-        self._engine.sleep()
-        for model in self._models:
-            model.onload()
-
-    def to_engine(self, version: int) -> None:
-        """Give the engine the policy's weights. `version` is the number of steps that they have been trained for."""
-        for model in self._models:
-            model.offload()
-
-        def sync(weights: Weights) -> None:
-            check.checked_sync(self._engine, weights, version, self._policy.count_full_weights())
-
-        if self._is_first_sync:
-            check.sync_after_trials(self._engine, self._weights, sync)
-        else:
-            sync(self._weights())
-        if self._gives_adapter:
-            self._sync_adapter()
-        self._is_first_sync = False
-
-    @property
-    def _gives_adapter(self) -> bool:
-        return bool(self._policy.lora) and self._engine.takes_adapter
-
-    def _sync_adapter(self) -> None:
-        assert self._policy.lora
-        adapter = Adapter(self._policy.lora.config, self._policy.adapter_weights())
-        if self._is_first_sync:
-            trial = replace(adapter, weights=check.clearly_changed_adapter(adapter.weights))
-            check.check_adapter_shows(self._engine, partial(self._engine.load_adapter, trial))
-        self._engine.load_adapter(adapter)
-
-    def _weights(self) -> Weights:
-        if self._gives_adapter:
-            return self._policy.full_weights(self._dtype, self._engine.checkpoint_names, merged=False)
-        return self._policy.full_weights(self._dtype, self._engine.checkpoint_names)
 
 
 # ---- Finding a stop string in sampled ids ----

@@ -8,10 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from envs import Reply
-from envs.base import Env, GroupInfo
+from envs.base import Env, GroupInfo, Reply
 from episode import Episode, copy_nested, loggable
-from verbatim.data.rows import _plain_name, find
+from verbatim.data.rows import find, plain_name
 from verbatim.data.tasks import accepted, content_hash
 from verbatim.sampling.conversation import RolloutConfig
 from verbatim.sampling.scheduler import FinishGroup, Job, Play
@@ -149,7 +148,7 @@ def gives_hints(env_class: Any) -> bool:
 
 def hint_in(row: Any, column: str) -> str:
     """The column's text, or "" where the row has none."""
-    value = find(row, (column, _plain_name(column)))
+    value = find(row, (column, plain_name(column)))
     if value is None or isinstance(value, str):
         return value or ""
     return json.dumps(loggable(value), ensure_ascii=False)

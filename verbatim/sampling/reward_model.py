@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from envs import Step
+from envs.base import Step
 from episode import Episode
-from verbatim.data.rows import with_images_as_text
+from verbatim.messages import with_images_as_text
 from verbatim.model_files import fetch, load_config, load_tokenizer
 from verbatim.templates.renderer import Renderer
 from verbatim.user_error import UserError

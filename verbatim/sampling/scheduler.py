@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from envs import Env
+from envs.base import Env
 from episode import Episode, Request, Turn
 from verbatim.compact import compact
 from verbatim.console import Progress, is_debugging

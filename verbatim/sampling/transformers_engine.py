@@ -247,8 +247,7 @@ class TransformersEngine(Engine):
         """The model's image inputs for these rows, or None if no row has an image."""
         if not any(row.request.images for row in rows):
             return None
-        from verbatim.images.processor import load_processor
-        from verbatim.images.tower import PlacedImage, Vision
+        from verbatim.vision import PlacedImage, Vision, load_processor
 
         processor = load_processor(self.config.model, self.config.processor_kwargs)
         nodes = np.arange(ids.numel()).reshape(ids.shape)

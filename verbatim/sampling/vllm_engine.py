@@ -99,7 +99,7 @@ class VllmEngine(Engine):
 
     @cached_property
     def _images(self) -> Any:
-        from verbatim.images.processor import VllmImages
+        from verbatim.sampling.images import VllmImages
 
         if not self._has_tower:
             raise UserError('a prompt has an image, and --engine-kwargs has "language_model_only". Leave that out.')

@@ -268,7 +268,7 @@ def takes_images(config: EngineConfig) -> bool:
     """Whether vLLM loads the tower. An env may show an image at any turn, so a model that has one always does."""
     if config.kwargs.get("language_model_only") or not is_multimodal(load_config(config.model)):
         return False
-    from verbatim.images.processor import load_processor
+    from verbatim.vision import load_processor
 
     try:
         load_processor(config.model, config.processor_kwargs)
@@ -278,7 +278,7 @@ def takes_images(config: EngineConfig) -> bool:
 
 
 def _image_options(config: EngineConfig, ranks: Ranks) -> dict[str, Any]:
-    from verbatim.images.pictures import MAX_EPISODE_IMAGES
+    from verbatim.pictures import MAX_EPISODE_IMAGES
 
     return {
         "language_model_only": False,

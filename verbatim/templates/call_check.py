@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from envs import Message
+from envs.base import Message
 from episode import Turn
 from verbatim.templates.message_forms import as_text_message
 from verbatim.templates.probe_messages import CALL, NAME, SEE, TOOLS, USER, VALUE, after, call, caller, tags

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from envs import Message
+from envs.base import Message
 from verbatim.templates.derived_parser import NEXT_ID, SAMPLE_TOOLS, Parser, choose_parser
 from verbatim.templates.probe_messages import (
     ASK,

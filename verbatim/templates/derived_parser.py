@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from envs import ToolCall
+from envs.base import ToolCall
 from verbatim.templates.probe_messages import (
     CALL_ID,
     NAME,

@@ -5,7 +5,7 @@ import sys
 from itertools import zip_longest
 from typing import Any
 
-from envs import Message
+from envs.base import Message
 from episode import Turn
 from verbatim.templates.text_codec import TextCodec
 

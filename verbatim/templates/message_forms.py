@@ -6,9 +6,8 @@ import secrets
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from envs import Message
-from envs.base import image_part, is_image_part
-from verbatim.data.rows import standard_part
+from envs.base import Message, image_part, is_image_part
+from verbatim.messages import standard_part
 from verbatim.templates.call_probe import PLAIN_SPELLING, Spelling
 from verbatim.templates.probe import Probe
 from verbatim.templates.probe_messages import ASSISTANT, CALL_ID, REASONING_FIELDS, USER, call

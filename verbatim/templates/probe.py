@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from envs import Message
+from envs.base import Message
 from verbatim.templates.call_probe import CallForm, CallProbe, find_call_form
 from verbatim.templates.probe_messages import (
     ASK,

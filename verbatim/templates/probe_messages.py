@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from envs import Message
+from envs.base import Message
 
 # Words that no template writes itself, so finding one in a render shows where that part of a message went.
 ASK = "verbatimask"  # what the user says first

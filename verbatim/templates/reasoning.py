@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from envs import Message
+from envs.base import Message
 from verbatim.templates.probe_messages import (
     ASK,
     ASSISTANT,

@@ -11,8 +11,7 @@ from typing import Any
 
 import jinja2
 
-from envs import Message
-from envs.base import image_sources
+from envs.base import Message, image_sources
 from verbatim.templates.derived_parser import DERIVED, Parser
 from verbatim.templates.message_forms import (
     as_text_message,
@@ -158,15 +157,15 @@ class Renderer:
         """The ids of a render, in which the images of `messages` are shown. If there are any, it has `images`."""
         if not image_sources(messages):
             return self.codec.encode(text, continues=continues)
-        from verbatim.images import processor
+        from verbatim.templates.images import encode_with_images
 
-        return processor.encode_with_images(self.codec, self.image_processor(), text, messages, continues)
+        return encode_with_images(self.codec, self.image_processor(), text, messages, continues)
 
     def image_processor(self) -> Any:
         """The model's image processor. Raises UserError if the model or the template takes no images."""
         if self.model_folder is None:
             raise UserError("a message has image content. Only text can be shown without a model's processor.")
-        from verbatim.images.processor import load_processor
+        from verbatim.vision import load_processor
 
         processor = load_processor(self.model_folder, self.processor_kwargs)
         if not self.probe.shows_images("user"):

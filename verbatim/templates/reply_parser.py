@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from envs import ToolCall
+from envs.base import ToolCall
 from verbatim.templates.probe_messages import SPACE, loose_pattern
 
 # ---- Values as models write them in calls: JSON, Python's literals, and Gemma 4's dialect ----

@@ -2,8 +2,7 @@
 
 from functools import lru_cache
 
-from envs import Message
-from envs.base import image_sources
+from envs.base import Message, image_sources
 from episode import Turn
 from verbatim.templates.call_check import check_instructions
 from verbatim.templates.message_forms import (

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from envs import Message
+from envs.base import Message
 from episode import Episode, ImageSpan, Turn
 from verbatim.compact import compact, count_common, to_bytes, to_list
-from verbatim.sampling.conversation import joined_text
+from verbatim.messages import joined_text
 from verbatim.templates.message_forms import as_text_message
 
 

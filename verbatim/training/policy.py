@@ -19,11 +19,11 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from episode import Turn
 from verbatim import model_files
-from verbatim.check import TurnFault, find_faults
 from verbatim.console import say
 from verbatim.model_files import load_config
 from verbatim.ranks import Ranks
 from verbatim.training import sequence_parallel, tree_attention, tree_recurrence
+from verbatim.training.check import TurnFault, find_faults
 from verbatim.training.heads import LogprobHead, ValueHead
 from verbatim.training.kernels import Kernels, choose
 from verbatim.training.lora import Lora
@@ -163,7 +163,7 @@ class ShardedModel:
         """Compare a pass with an image against the model's own, once. If the tree differs, it trains on rows."""
         if self._images is not None:
             return
-        from verbatim.images.tower import ImageBatches
+        from verbatim.training.images import ImageBatches
 
         self._refuse_slices("the tasks have images")
         self._images = ImageBatches(self.root, self.config, self.ranks.device)

@@ -136,7 +136,7 @@ class MicroBatch:
     targets: torch.Tensor  # [tokens], its id
     tokens: torch.Tensor  # [tokens], its index among all of the step's
     images: list[tuple[Any, np.ndarray]] = field(default_factory=list)  # each picture with its nodes, in their order
-    image_inputs: Any = None  # a `verbatim.images.tower.ImageInputs`, which gives them to the model
+    image_inputs: Any = None  # a `verbatim.vision.ImageInputs`, which gives them to the model
     slices: Any = None  # a `verbatim.training.sequence_parallel.Slices`, if the inputs are one rank's part of the tree
 
     def root_paths(self) -> list[np.ndarray]:

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from episode import Episode
-from verbatim.check import TurnFault
 from verbatim.console import say
 from verbatim.model_files import can_take_images, end_token_ids, load_config, load_tokenizer
 from verbatim.ranks import Ranks
+from verbatim.training.check import TurnFault
 from verbatim.training.policy import Policy
 from verbatim.training.prefix_tree import MicroBatch
 from verbatim.training.sharding import ModelConfig

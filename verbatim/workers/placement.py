@@ -10,14 +10,13 @@ from functools import cache, partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from envs import AgentEnv, Endpoint, Env, Reply, Step, ToolEnv
-from envs.base import Row, _bypass_proxy
-from envs.tools import call_from_async, tool_schema
+from envs.base import AgentEnv, Endpoint, Env, Reply, Row, Step, bypass_proxy
+from envs.tools import ToolEnv, call_from_async, tool_schema
+from verbatim.loading import FunctionOrigin, alarm_watch, import_source, load, name_of, watch_for_alarms
 from verbatim.user_error import UserError
-from verbatim.workers.loading import FunctionOrigin, import_source, load, name_of
 from verbatim.workers.processes import Pool, Worker
 from verbatim.workers.results import checked_messages, checked_step, read_env
-from verbatim.workers.threads import EnvCall, _tried_alarm, current_call, then, watch_for_alarms
+from verbatim.workers.threads import EnvCall, current_call, then
 
 # ---- Envs. Each episode's may get a worker of its own, so that killing it harms no other episode ----
 
@@ -128,7 +127,7 @@ def _step(reply: Reply) -> Any:
 
 
 def _run_agent(task: Row, endpoint: Endpoint) -> Any:
-    _bypass_proxy(urlsplit(endpoint.base_url).hostname or "")  # A worker may be older than the endpoint.
+    bypass_proxy(urlsplit(endpoint.base_url).hostname or "")  # A worker may be older than the endpoint.
     return _env.run(task, endpoint)
 
 
@@ -187,7 +186,7 @@ class MovableFunction:
         """
         if processes == 0 and not self._needs_worker:
             tried_alarm = threading.Event()
-            token = _tried_alarm.set(tried_alarm)
+            token = alarm_watch.set(tried_alarm)
             try:
                 result = await call_from_async(make_job(), self._function)
                 if not tried_alarm.is_set():  # A bare `except:` swallows even _NotOnMainThread.
@@ -196,7 +195,7 @@ class MovableFunction:
                 if not tried_alarm.is_set():
                     raise
             finally:
-                _tried_alarm.reset(token)
+                alarm_watch.reset(token)
             self._needs_worker = True
         origin = self._origin or _origin_of(self._function)
         pool = _pool(import_source, origin.source, processes)

@@ -133,7 +133,7 @@ class Pool:
         if self._control and self._server and self._server.poll() is None:
             return self._control
         prepare = pickle.dumps(self._prepare)
-        _allow_many_open_files()
+        allow_many_open_files()
         self._control, theirs = socket.socketpair()
         path = [str(Path(__file__).parents[2]), *map(str, sys.path)]
         with theirs:
@@ -214,7 +214,7 @@ def _cores_for_this_rank() -> int:
     return max(1, cores // ranks)
 
 
-def _allow_many_open_files() -> None:
+def allow_many_open_files() -> None:
     """Raise the limit on open files. Each worker takes two, and the usual soft limit is 1,024."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # macOS refuses its own hard limit.

@@ -12,11 +12,10 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from envs import AgentEnv, Env, Limits, Message, Step
-from envs.base import _without_keys, image_sources
-from envs.tools import _refuse_unserved_schemas, tool_schema
+from envs.base import AgentEnv, Env, Limits, Message, Step, image_sources, without_keys
+from envs.tools import refuse_unserved_schemas, tool_schema
 from episode import Episode, copy_nested
-from verbatim.data.rows import text_of
+from verbatim.messages import text_of
 from verbatim.templates.message_forms import as_text_message
 from verbatim.user_error import UserError, first_line
 from verbatim.workers.threads import EnvWorker, OutOfThreads
@@ -43,7 +42,7 @@ def checked_messages(value: Any, method: str, max_chars: int, earlier: list[Mess
     if size > max_chars:
         raise UserError(f"the env's {method}() gave {size:,} characters. The limit is {max_chars:,}.")
     if image_sources(messages):
-        from verbatim.images.pictures import with_pictures
+        from verbatim.pictures import with_pictures
 
         return with_pictures(messages, earlier or [])
     return messages
@@ -112,7 +111,7 @@ def read_env(env: Env) -> tuple[list[dict[str, Any]], Limits]:
     if isinstance(env, AgentEnv):
         return [], limits  # An agent sends its own tools, and may keep anything under that name.
     schemas = _tool_schemas(env)
-    _refuse_unserved_schemas(env)
+    refuse_unserved_schemas(env)
     return schemas, limits
 
 
@@ -156,8 +155,8 @@ def is_env_failure(error: BaseException, worker: EnvWorker) -> bool:
 
 def describe_failure(error: BaseException) -> str:
     if isinstance(error, UserError | EnvTimeout):
-        return _without_keys(str(error))
-    return _without_keys("".join(traceback.format_exception(error)).strip())
+        return without_keys(str(error))
+    return without_keys("".join(traceback.format_exception(error)).strip())
 
 
 def fail(episode: Episode, error: BaseException) -> None:

@@ -1,12 +1,10 @@
 """Running an env's code off the main thread, so that a slow or hung one holds up nothing else. Start at `EnvWorker`."""
 
-import _signal
 import asyncio
 import ctypes
 import inspect
 import os
 import queue
-import signal
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -14,11 +12,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, partial, wraps
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from envs import Env
+from envs.base import Env
 from verbatim.user_error import UserError
 
 
@@ -517,41 +515,3 @@ def _start_thread() -> queue.SimpleQueue[Any]:
 def _serve(calls: queue.SimpleQueue[Any]) -> None:
     for run in iter(calls.get, None):
         run()
-
-
-# ---- Noticing code that sets an alarm, which Python allows only on a main thread ----
-
-# Some libraries try to handle Ctrl-C when they are imported, and do without on a thread. That is no reason to move.
-_TIMER_SIGNALS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGXCPU)
-
-
-class _NotOnMainThread(BaseException):
-    """Raised where an alarm is set. It is no Exception, so that `except Exception: return 0.0` lets it pass."""
-
-
-# The event to set if the code that is being watched tries to set an alarm.
-_tried_alarm: ContextVar[threading.Event | None] = ContextVar("tried_alarm", default=None)
-
-
-@cache
-def watch_for_alarms() -> None:
-    """Wrap the functions that set an alarm. Outside `MovableFunction.run`, they act as they always do.
-
-    `signal.signal` looks up `_signal.signal` at each call, so an earlier `from signal import signal` is caught too.
-    The timers are watched for code that set its handler at import: their alarm would go off in the trainer's loop.
-    """
-    _signal.signal = _watched(_signal.signal, lambda number, *rest: number in _TIMER_SIGNALS)
-    signal.alarm = _watched(signal.alarm, lambda seconds: seconds != 0)
-    signal.setitimer = _watched(signal.setitimer, lambda which, seconds, *rest: seconds != 0)
-
-
-def _watched(original: Callable[..., Any], is_for_an_alarm: Callable[..., bool]) -> Callable[..., Any]:
-    @wraps(original)
-    def watched(*args: Any) -> Any:
-        tried_alarm = _tried_alarm.get()
-        if tried_alarm and threading.current_thread() is not threading.main_thread() and is_for_an_alarm(*args):
-            tried_alarm.set()
-            raise _NotOnMainThread
-        return original(*args)
-
-    return watched

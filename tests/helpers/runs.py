@@ -17,7 +17,7 @@ from tiny import ROOT
 import train_grpo
 from episode import Episode
 
-TOYS = ROOT / "tests" / "toy_envs.py"
+TOYS = ROOT / "tests" / "helpers" / "toy_envs.py"
 GSM8K = ROOT.parent / "shared" / "data" / "gsm8k"
 needs_gsm8k = pytest.mark.skipif(not GSM8K.exists(), reason="needs the GSM8K files in ../shared/data/gsm8k")
 SMALL = (

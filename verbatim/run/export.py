@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
+from verbatim.disk import make_empty_folder, replace_folder
 from verbatim.model_files import StoredLayout, write_weights
-from verbatim.run.folder import make_empty_folder, replace_folder
 from verbatim.user_error import UserError, first_line
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def export(folder: Path, policy: "Policy", template: Any, base_model: str) -> No
             write_weights(aside, policy.stored_layout.with_untrained_parts(weights, tied_names))
             policy.stored_layout.write_configs(aside)
             if template.processor_kwargs:
-                from verbatim.images.processor import save_settings
+                from verbatim.vision import save_settings
 
                 save_settings(aside, template.processor_kwargs)
         else:

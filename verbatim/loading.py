@@ -1,17 +1,20 @@
 """Loading the user's code: from the name given to --env to a class."""
 
+import _signal
 import ast
 import importlib
 import importlib.util
 import os
+import signal
 import sys
+import threading
 import traceback
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, wraps
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -19,7 +22,6 @@ from typing import Any
 
 from envs.base import Env
 from verbatim.user_error import UserError
-from verbatim.workers.threads import watch_for_alarms
 
 BUILT_IN = {
     "calculator": "calculator:Calculator",
@@ -62,7 +64,7 @@ def load(name: str) -> type[Env]:
     That name is an env class, a reward function or a list of them. Commas join the names of several functions.
     """
     if name in BUILT_IN:
-        return _load_built_in(name, BUILT_IN[name])
+        return load_built_in(name, BUILT_IN[name])
     source, _, attributes = name.rpartition(":")
     is_module_name = all(part.isidentifier() for part in source.split("."))
     if not source.endswith(".py") and not is_module_name:
@@ -93,7 +95,7 @@ def _load_from(source: str, attributes: str) -> type[Env]:
             return found
         else:
             raise UserError(f"{source}:{attribute} must be a subclass of envs.Env.")
-    return _load_built_in("reward function", "reward_function:_env_of_origins")(origins)
+    return load_built_in("reward function", "reward_function:env_of_origins")(origins)
 
 
 def _find(source: str, attribute: str) -> Any:
@@ -105,7 +107,7 @@ def _find(source: str, attribute: str) -> Any:
     return found
 
 
-def _load_built_in(name: str, place: str) -> Any:
+def load_built_in(name: str, place: str) -> Any:
     """What lies at `place` in envs/. The envs import this package, so it knows them only by name."""
     module_name, class_name = place.split(":")
     try:
@@ -244,3 +246,41 @@ def in_start_folder() -> Iterator[None]:
     finally:
         os.fchdir(current)
         os.close(current)
+
+
+# ---- Noticing code that sets an alarm, which Python allows only on a main thread ----
+
+# Some libraries try to handle Ctrl-C when they are imported, and do without on a thread. That is no reason to move.
+_TIMER_SIGNALS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGXCPU)
+
+
+class _NotOnMainThread(BaseException):
+    """Raised where an alarm is set. It is no Exception, so that `except Exception: return 0.0` lets it pass."""
+
+
+# The event to set if the code that is being watched tries to set an alarm.
+alarm_watch: ContextVar[threading.Event | None] = ContextVar("tried_alarm", default=None)
+
+
+@cache
+def watch_for_alarms() -> None:
+    """Wrap the functions that set an alarm. Outside `MovableFunction.run`, they act as they always do.
+
+    `signal.signal` looks up `_signal.signal` at each call, so an earlier `from signal import signal` is caught too.
+    The timers are watched for code that set its handler at import: their alarm would go off in the trainer's loop.
+    """
+    _signal.signal = _watched(_signal.signal, lambda number, *rest: number in _TIMER_SIGNALS)
+    signal.alarm = _watched(signal.alarm, lambda seconds: seconds != 0)
+    signal.setitimer = _watched(signal.setitimer, lambda which, seconds, *rest: seconds != 0)
+
+
+def _watched(original: Callable[..., Any], is_for_an_alarm: Callable[..., bool]) -> Callable[..., Any]:
+    @wraps(original)
+    def watched(*args: Any) -> Any:
+        tried_alarm = alarm_watch.get()
+        if tried_alarm and threading.current_thread() is not threading.main_thread() and is_for_an_alarm(*args):
+            tried_alarm.set()
+            raise _NotOnMainThread
+        return original(*args)
+
+    return watched

@@ -6,7 +6,7 @@ import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 CHATML = (ROOT / "chat_templates" / "chatml.jinja").read_text()
 VOCAB_SIZE = 384  # above the tokenizer's, as in many real models
 CORPUS = ["system user assistant the answer is What times Result think hello world again Try number\n\n"] * 4
