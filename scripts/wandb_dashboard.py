@@ -10,8 +10,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from charts import SECTIONS
-
+from verbatim.report.charts import SECTIONS
 from verbatim.run.shared_flags import make_parser
 from verbatim.user_error import UserError, first_line, run_script
 

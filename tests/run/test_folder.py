@@ -121,7 +121,7 @@ def test_any_message_field_is_logged_as_it_was_given(count, tiny_model, tmp_path
 
 
 def test_the_users_files_are_neither_read_nor_removed(run, tiny_model):
-    import report
+    from verbatim.report.reading import read_run
 
     names = ["episodes/best-100.jsonl", "episodes/step-000002-good.jsonl", "episodes/step-9.jsonl"]
     names += ["checkpoints/step-1/notes", "checkpoints/step-9/notes", "checkpoints/step-000002-good/notes"]
@@ -131,7 +131,7 @@ def test_the_users_files_are_neither_read_nor_removed(run, tiny_model):
     assert len(train(tiny_model(), run, "--steps", 4)) == 4
     assert [(run / name).read_text() for name in names] == ["mine"] * 6
     ours = [f"step-00000{step}" for step in (1, 2, 3, 4)]
-    assert list(report.read_run(run, -1, 1, None)["episodes"]) == ours
+    assert list(read_run(run, -1, 1, None)["episodes"]) == ours
     assert [Path(file).stem for file in _episode_files(run)] == ours
 
 

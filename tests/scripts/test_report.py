@@ -5,12 +5,15 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 import report
 import runs
 from runs import train, write_jsonl
 
+from verbatim.report.reading import spread
+from verbatim.report.tokens import token_spans
 from verbatim.user_error import UserError
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><!-- @SCRIPT@ &amp;'
@@ -77,13 +80,19 @@ def test_the_token_view_holds_each_turns_real_prompt(two_runs):
     assert any(turn.rewritten for episode in episodes for turn in episode.turns)
     for episode in episodes:
         seen = []
-        for turn, span in zip(episode.turns, report.token_spans(episode), strict=True):
+        for turn, span in zip(episode.turns, token_spans(episode), strict=True):
             assert seen[: span["kept"]] + span["prompt"] == turn.prompt_ids and bool(span["dropped"]) == turn.rewritten
             seen = turn.prompt_ids + span["ids"]
 
 
 def test_a_long_run_shows_evenly_spaced_steps():
-    assert [report.spread(list(range(9)), count) for count in (0, 1, 3, -1)] == [[], [8], [0, 4, 8], list(range(9))]
+    assert [spread(list(range(9)), count) for count in (0, 1, 3, -1)] == [[], [8], [0, 4, 8], list(range(9))]
+
+
+def test_without_plotly_the_error_says_what_to_install(two_runs, monkeypatch):
+    monkeypatch.setitem(sys.modules, "plotly.offline", None)
+    with pytest.raises(UserError, match="pip install plotly"):
+        report.main([str(two_runs[0])])
 
 
 def test_a_folder_that_is_no_run_is_refused(tmp_path):

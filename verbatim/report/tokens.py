@@ -1,9 +1,11 @@
-"""The text of each token in the report's token view."""
+"""The report's token view: the ids that each turn adds, and the text of each."""
 
+import os
 from functools import cache
 from itertools import groupby
 from typing import Any
 
+from episode import Episode
 from verbatim.model_files import fetch, load_tokenizer
 from verbatim.user_error import UserError
 
@@ -13,6 +15,30 @@ _MIN_REPEATS = 16  # A picture is hundreds of one token.
 
 # A token as the page gets it: its id, or its text where that depends on its neighbours, or [id, how many in a row].
 Piece = int | str | list[int]
+
+
+def token_spans(episode: Episode) -> list[dict[str, Any]]:
+    """For each turn, the prompt ids that the turn before does not account for, and then the sampled ids."""
+    spans = []
+    seen: list[int] = []
+    for turn in episode.turns:
+        kept = len(os.path.commonprefix([seen, turn.prompt_ids]))
+        spans.append(
+            {
+                "kept": kept,
+                "dropped": len(seen) - kept,
+                "prompt": turn.prompt_ids[kept:],
+                "ids": turn.sampled_ids,
+                "logprobs": [round(logprob, 3) for logprob in turn.logprobs],
+                "reward": turn.reward,
+                "finish": turn.finish_reason,
+                "rewritten": turn.rewritten,
+                "role": turn.role,
+                "trained": turn.trained,
+            }
+        )
+        seen = turn.prompt_ids + turn.sampled_ids
+    return spans
 
 
 class TokenTexts:

@@ -1,11 +1,11 @@
 """What became of a run's episodes: whether each was trained, and how each task scored."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from episode import Episode
-from verbatim.run.log import score_lines
 from verbatim.run.metrics import grouped, is_tied
 
 _MOST_LISTED = 200
@@ -147,8 +147,24 @@ class TaskTally:
         return extremes
 
 
-def task_scores(episodes: list[Episode]) -> list[TaskScore]:
-    tally = TaskTally()
-    for line in score_lines(0, "eval", episodes):
-        tally.add(line)
-    return tally.scores()
+class RunScores:
+    """A run's tasks, in training and in each evaluation. Steps and evaluations are named as their episode files are."""
+
+    def __init__(self, pass_reward: float, lines: Iterable[dict[str, Any]]) -> None:
+        self.training = TaskTally(pass_reward)
+        self.evaluations: dict[str, TaskTally] = defaultdict(TaskTally)
+        self.counts: Counter[str] = Counter()
+        self.has_all = True
+        self._add(lines)
+
+    def add_logged(self, lines: Iterable[dict[str, Any]]) -> None:
+        self.has_all = False
+        self._add(lines)
+
+    def _add(self, lines: Iterable[dict[str, Any]]) -> None:
+        for line in lines:
+            is_evaluation = line["split"] == "eval"
+            name = f"{'eval' if is_evaluation else 'step'}-{line['step']:06d}"
+            self.counts[name] += 1
+            tally = self.evaluations[name] if is_evaluation else self.training
+            tally.add(line)

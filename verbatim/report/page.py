@@ -1,18 +1,59 @@
-"""Choose as much of the runs as fits in the report, and write it as JSON."""
+"""The report's page: the files in static/, joined with as much of the runs as fits."""
 
 import json
 import math
+import re
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from report_pictures import picture_hashes
-from report_tokens import token_ids
-
+from verbatim.report.charts import SECTIONS, env_charts
+from verbatim.report.pictures import picture_hashes
+from verbatim.report.seeds import settings_of
+from verbatim.report.tokens import token_ids
 from verbatim.run.folder import has_evaluation
+from verbatim.user_error import UserError
 
+_MAX_ENV_CHARTS = 24  # An env may log hundreds of metrics. The page's menu has them all.
+_PAGE_FOLDER = Path(__file__).with_name("static")
+# They are joined into one script, in this order.
+_SCRIPTS = ("common.js", "runs.js", "charts.js", "conversation.js", "tokens.js", "episodes.js", "tasks.js", "main.js")
 _NOT_SHOWN = ("prompt", "ids")  # Of an episode or a turn. The page draws a turn from its pieces.
 
 
-def script_json(data: Any) -> str:
+def page(runs: list[dict[str, Any]], max_mb: float) -> str:
+    """One HTML file's text, which needs no network. `runs` are as `read_run` gives them, each with a name."""
+    try:
+        from plotly.offline import get_plotlyjs
+    except ImportError:
+        raise UserError("the report needs plotly: pip install plotly") from None
+
+    template = _source("page.html")
+    fixed = {"charts": _charts(runs), "settings": list(map(asdict, settings_of(runs)))}
+    parts = {"STYLE": _source("style.css"), "PLOTLY": get_plotlyjs(), "SCRIPT": "\n".join(map(_source, _SCRIPTS))}
+    fixed_size = sum(len(text.encode()) for text in [template, _script_json(fixed), *parts.values()])
+    parts["DATA"] = _script_json(fixed | _fitted(runs, room=max_mb * 1e6 - fixed_size))
+    # One pass fills them all, so that "@SCRIPT@" in an episode stays text.
+    text = re.sub(r"@(DATA|STYLE|PLOTLY|SCRIPT)@", lambda match: parts[match[1]], template)
+    if len(text.encode()) > max_mb * 1e6:
+        raise UserError(f"the page is over {max_mb:g} MB even with no episodes. Raise --max-mb, or lower --steps.")
+    return text
+
+
+def _charts(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    logged: set[str] = set()
+    for run in runs:
+        logged.update(*run["rows"])
+    charts = [chart for section in SECTIONS.values() for chart in section]
+    charts += env_charts(logged)[:_MAX_ENV_CHARTS]
+    return [asdict(chart) for chart in charts]
+
+
+def _source(name: str) -> str:
+    return (_PAGE_FOLDER / name).read_text(encoding="utf-8")
+
+
+def _script_json(data: Any) -> str:
     """JSON that is safe inside a script element. It is ASCII, so its length is its size in bytes."""
     # A browser's JSON has no Infinity, which a flag may be. This turns it into a string.
     data = json.loads(json.dumps(data), parse_constant=str)
@@ -21,10 +62,13 @@ def script_json(data: Any) -> str:
 
 
 def _size(data: Any) -> int:
-    return len(script_json(data))
+    return len(_script_json(data))
 
 
-def fitted(runs: list[dict[str, Any]], room: float) -> dict[str, Any]:
+# ---- Choosing as much of the runs as fits ----
+
+
+def _fitted(runs: list[dict[str, Any]], room: float) -> dict[str, Any]:
     """The page's `runs` and `pictures`, in at most `room` bytes unless they are too large even with no episodes."""
     curves_size = sum(_size(run["rows"]) for run in runs)
     stride = max(1, math.ceil(curves_size / max(room / 2, 1)))  # Curves may take half of the room.

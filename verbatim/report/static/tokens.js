@@ -1,4 +1,4 @@
-// One episode's tokens, and a cursor that reads out their log-probs. report_tokens.py says what a piece is.
+// One episode's tokens, and a cursor that reads out their log-probs. tokens.py says what a piece is.
 
 let replyTokens = []; // For each sampled token that is shown: its element, turn, place in the reply and log-prob.
 let cursor = -1;

@@ -9,7 +9,7 @@ from typing import Any
 
 _FINAL_METRICS = ("eval/reward", "eval/exploitability", "eval/teacher_kl", "eval/loss", "reward/mean")
 
-Run = dict[str, Any]  # as `read_run` in report.py gives it
+Run = dict[str, Any]  # as `read_run` in reading.py gives it
 
 
 @dataclass
