@@ -173,15 +173,16 @@ def test_back_returns_the_focus_to_what_was_opened(page, tmp_path):
     assert page.js("document.activeElement.id") == "episode-1"
 
 
-def test_many_runs_differ_in_colour_and_both_releases_runs_open(browser, tmp_path):
-    folders = [
-        shutil.copytree(ROOT / "tests" / release / "run", tmp_path / release) for release in ("release", "release_2")
-    ]
-    folders += [shutil.copytree(folders[0], tmp_path / f"again-{number}") for number in range(8)]
-    report.main([*map(str, folders), "--tokenizer", str(ROOT / "tests" / "release" / "model")])
+def test_many_runs_differ_in_colour_and_the_runs_of_earlier_releases_open(browser, tmp_path):
+    releases = ROOT / "tests" / "releases"
+    commits = ("8d6a730", "0e4f9e4", "0fa586f")
+    folders = [shutil.copytree(releases / commit / "run", tmp_path / commit) for commit in commits]
+    folders += [shutil.copytree(folders[0], tmp_path / f"again-{number}") for number in range(7)]
+    report.main([*map(str, folders), "--tokenizer", str(releases / "model")])
     browser.open(folders[0] / "report.html")
     assert len(set(browser.each("#runs .dot", "e.style.background"))) == 10
-    for run in (0, 1):
+    for run, lacks_scores in enumerate([True, True, False]):
         browser.choose(run=run, step="step-000002", **{"trained-run": run})
-        assert browser.texts("#tokens .reply") and "only its logged episodes" in browser.texts("#solving")[0]
+        assert browser.texts("#tokens .reply")
+        assert ("only its logged episodes" in browser.texts("#solving")[0]) == lacks_scores
     assert browser.seen("Runtime.exceptionThrown") == []
