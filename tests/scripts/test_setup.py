@@ -43,8 +43,6 @@ class Clone:
     def __init__(self, folder):
         self.folder = folder
         shutil.copytree(ROOT / "scripts", folder / "scripts")
-        (folder / "verbatim").mkdir()
-        shutil.copy(ROOT / "verbatim" / "verbatim_old_names.pth", folder / "verbatim")
         for file in ROOT.glob("requirements*.txt"):
             shutil.copy(file, folder)
         program(folder / "bin" / "uname", 'echo "${SYSTEM:-Linux}"')
@@ -177,6 +175,21 @@ def test_a_venv_loses_its_cpu_torch_on_a_gpu_but_keeps_its_cuda_torch_when_gpus_
     assert "uninstall --yes torch " in clone.calls()
     clone.setup(DRIVER="580.1", CUDA_VISIBLE_DEVICES="")
     assert clone.calls() == ""
+
+
+@pytest.mark.parametrize("is_up_to_date", [False, True])
+def test_a_venv_loses_the_hooks_of_earlier_releases_and_keeps_those_of_others(is_up_to_date, clone):
+    if is_up_to_date:
+        clone.setup()
+    site = clone.folder / ".venv" / "lib" / "python3.12" / "site-packages"
+    site.mkdir(parents=True)
+    hook = "import verbatim.old_names\n"
+    (site / "verbatim_clone.pth").write_text(f"{clone.folder}\n{hook}")
+    (site / "verbatim_old_names.pth").write_text(hook)
+    (site / "other.pth").write_text("import other\n")
+    clone.setup()
+    left = {file.name: file.read_text() for file in site.iterdir()}
+    assert left == {"verbatim_clone.pth": f"{clone.folder}\n", "other.pth": "import other\n"}
 
 
 def test_a_named_wheel_stays_chosen_until_it_is_unset(clone):
