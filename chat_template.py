@@ -16,7 +16,7 @@ from typing import Any
 
 from envs import Message, Reply, ToolCall
 from envs.base import image_sources
-from episode import Turn
+from episode import Turn, to_list
 from verbatim.model_files import end_token_ids, fetch, load_tokenizer, own_template, quiet_libraries
 from verbatim.run import shared_flags
 from verbatim.templates import probe_messages
@@ -38,7 +38,6 @@ class ChatTemplate(Renderer):
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace, folder: Path) -> "ChatTemplate":
-        args = shared_flags.completed(args)
         tokenizer = load_tokenizer(folder)
         tokenizer.chat_template = own_template(folder, tokenizer)
         template = cls(
@@ -88,7 +87,8 @@ class ChatTemplate(Renderer):
         calls = reply.get("tool_calls", []) if reply else []
         added = self.encode(text_after_reply(self, context, calls, observed, tools), observed, continues=True)
         already_written = self._count_already_written(added, turn.sampled_ids[-1])
-        prompt = turn.prompt_ids + (turn.sampled_ids + added[already_written:])  # This copies the prompt once.
+        prompt = to_list(turn.ids.between(0, turn.ids.length))
+        prompt += added[already_written:]
         return _with_images(prompt, turn, added)
 
     def continued(self, turn: Turn, observed: list[Message]) -> list[int]:
@@ -116,7 +116,7 @@ class ChatTemplate(Renderer):
         prefilled = prefill_text(prefill, self.probe) if prefill else ""
         if prefilled:
             text = self._lost_space(turn, text) + text
-        whole = self._unframed((prefilled or self._reasoning_prefill(turn.prompt_ids)) + text)
+        whole = self._unframed((prefilled or self._reasoning_prefill(turn)) + text)
         reasoning, after_reasoning = self._split_reasoning(whole, tools)
         stop_text = self.codec.decode(turn.sampled_ids[len(text_ids) :])
         content, calls = self._split_calls(after_reasoning, tools, stop_text)
@@ -163,7 +163,7 @@ class ChatTemplate(Renderer):
             return None
         opener, closer = self.probe.reasoning_markers
         sampled_ids = self.codec.encode(f"{opener}{THINK}{closer}{ASSISTANT['content']}")
-        _, message = self.parse(Turn([], sampled_ids))
+        _, message = self.parse(Turn.of([], sampled_ids))
         if THINK not in self.render([USER, message, observation("user")], self.probe.fewest_tools):
             return "drops the reasoning of earlier turns"
         if self.probe.moves_opening:
@@ -179,7 +179,7 @@ class ChatTemplate(Renderer):
         """The space that SentencePiece dropped before `text`, if any. After a prefill, it parts two words."""
         if not self.codec.adds_space:
             return ""
-        last = turn.prompt_ids[-1:]
+        last = turn.prompt_end(1)
         in_context = self.codec.decode(last + turn.sampled_ids).removeprefix(self.codec.decode(last))
         return " " if in_context.startswith(f" {text}") else ""
 
@@ -202,10 +202,10 @@ class ChatTemplate(Renderer):
             return ids[:-1]
         return ids
 
-    def _reasoning_prefill(self, prompt_ids: list[int]) -> str:
+    def _reasoning_prefill(self, turn: Turn) -> str:
         """The end of a prompt that opens the reasoning block for the model, as deepseek_r1_distill's does."""
         opener, _ = self.probe.reasoning_markers
-        tail = self.codec.decode(prompt_ids[-_PREFILL_TOKENS:])
+        tail = self.codec.decode(turn.prompt_end(_PREFILL_TOKENS))
         if not tail.rstrip().endswith(opener):
             return ""
         return tail[tail.rindex(opener) :]

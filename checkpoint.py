@@ -9,7 +9,7 @@ import json
 import shutil
 import tempfile
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -241,10 +241,10 @@ class TrainingRun:
     Enter it before any weights load, since it may refuse to resume. Leaving it frees the folder and the signals.
     """
 
-    def __init__(self, setup: "Setup", script: str) -> None:
+    def __init__(self, setup: "Setup", script: str, need_critic: Collection[str] = ()) -> None:
         args = setup.args
         self._setup = setup
-        self.folder = setup.claim_folder(script)
+        self.folder = setup.claim_folder(script, need_critic)
         self.checkpoints = Checkpoints(self.folder.typed_path, setup.ranks, args.keep_checkpoints, args.keep_best)
         self.done = 0  # The run goes on after this step.
         self.exit_status = 0
@@ -261,7 +261,9 @@ class TrainingRun:
         self._ending.close()
 
     @contextmanager
-    def resumed(self, trained: Mapping[str, "ShardedModel"], evaluate: Callable[[], Any]) -> Iterator["Steps"]:
+    def resumed(
+        self, trained: Mapping[str, "ShardedModel"], evaluate: Callable[[], Any], episode_limit: int = 0
+    ) -> Iterator["Steps"]:
         """The steps that remain. It loads `trained`, saves them on an error or a signal, and exports at the end."""
         from verbatim.run.log import RunLog
         from verbatim.run.steps import Schedule, Steps
@@ -274,7 +276,9 @@ class TrainingRun:
         def count_updates() -> int:
             return sum(model.updates for model in trained.values())
 
-        with RunLog(self.folder, args, ranks, self.done) as log:  # Nothing can refuse the resume any more.
+        with RunLog(
+            self.folder, ranks, args.steps, episode_limit, args.wandb_project, self.done
+        ) as log:  # Nothing can refuse the resume any more.
             schedule = Schedule(args.steps, args.eval_every, args.save_every)
             save = partial(self.checkpoints.save_if_new, models=trained)
             steps = Steps(ranks, log, schedule, self.done, evaluate, save, count_updates, self.checkpoints.is_best)
@@ -357,7 +361,7 @@ def export_checkpoint(checkpoint: Path, target: Path, model: str | None = None) 
     problem = checkpoints.damage(step)
     if problem:
         raise UserError(f"{checkpoint} is damaged: {problem}.")
-    flags = argparse.Namespace(**flags_at(run_config, step))
+    flags = argparse.Namespace(**{"processor_kwargs": {}, "raw_prompts": False} | flags_at(run_config, step))
     flags.model = model or flags.model
     flags.out = str(run)
     folder = target.resolve()
@@ -365,7 +369,7 @@ def export_checkpoint(checkpoint: Path, target: Path, model: str | None = None) 
     if flags.lora_rank:
         _check_unused(adapter_folder(folder))
 
-    setup = Setup(flags, ranks, ChatTemplate)
+    setup = Setup(flags, ranks, flags.model, ChatTemplate)
     needed_by = "the LoRA adapter" if flags.lora_rank else None
     check_same_weights(
         flags.model, saved_revision(run_config, "model"), setup.models["model"].revision(ranks), needed_by
@@ -374,7 +378,6 @@ def export_checkpoint(checkpoint: Path, target: Path, model: str | None = None) 
     template = _template_at(run, step, flags, model_folder)
     config = ModelConfig(model_folder, torch.float32)
     policy = Policy(config, ranks, lora_rank=flags.lora_rank, lora_alpha=flags.lora_alpha)
-    policy.managed_optimizer = None  # Only the weights are read, so it does not matter which optimizer trained them.
     checkpoints.load(step, {"policy": policy})
     export(folder, policy, template, flags.model)
     return template

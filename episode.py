@@ -1,18 +1,19 @@
 """The records of a rollout. The trainer sees these ids and nothing else."""
 
+import bisect
 import copy
 import json
 import math
 import pickle
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import compress
 from typing import Any, NamedTuple
 
-from verbatim import compact
 from verbatim.user_error import UserError
 
+ID_BYTES = 4
 _MAX_DEPTH = 100
 _MAX_INT_BITS = 10_000  # Python refuses to write an integer of over 4,300 digits.
 
@@ -20,7 +21,7 @@ _MAX_INT_BITS = 10_000  # Python refuses to write an integer of over 4,300 digit
 class ImageSpan(NamedTuple):
     """An image in a prompt. `prompt_ids[start:end]` go from its first feature to its last."""
 
-    picture: Any  # an `envs.pictures.Picture`, which is a hash; in an episode that was read from a file, only that
+    picture: Any  # a `verbatim.pictures.Picture`, which is a hash; in an episode that was read from a file, only that
     start: int
     end: int
 
@@ -42,16 +43,96 @@ class Request:
         return [span.picture for span in self.images]
 
 
-@dataclass
-class Turn(compact.CompactTurn):
-    """One call of the engine: the ids it was given and the ids it returned.
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class TurnIds:
+    """A prompt and then its reply: the first `kept` ids of the turn `before`, and then `added`, at four bytes each.
 
-    After a rollout the three lists are held compactly, and each is made when it is first asked for.
+    So an episode's memory grows with its length alone, and not with the sum of its prompts.
     """
 
-    prompt_ids: list[int]
-    sampled_ids: list[int]
-    logprobs: list[float] = field(default_factory=list)  # the sampler's, one per sampled id
+    before: "TurnIds | None"
+    kept: int  # It is at most `prompt_length`, so the whole reply is in `added`.
+    added: bytes
+    prompt_length: int
+
+    @property
+    def length(self) -> int:
+        return self.kept + len(self.added) // ID_BYTES
+
+    @property
+    def context_length(self) -> int:
+        """How many ids the model reads. The last sampled one is a target only."""
+        return max(self.prompt_length, self.length - 1)
+
+    def prompt(self) -> bytes:
+        return self.between(0, self.prompt_length)
+
+    def sampled(self) -> bytes:
+        return self.added[(self.prompt_length - self.kept) * ID_BYTES :]
+
+    def between(self, start: int, end: int) -> bytes:
+        """The ids from `start` up to `end`."""
+        pieces = []
+        holder: TurnIds | None = self
+        while holder and start < end:
+            kept = holder.kept
+            if kept < end:
+                first = start - kept if start > kept else 0
+                pieces.append(holder.added[first * ID_BYTES : (end - kept) * ID_BYTES])
+                end = kept
+            holder = holder.before
+        return b"".join(reversed(pieces))
+
+    def following(self, before: "TurnIds | None") -> "TurnIds":
+        """The same ids, held as what they add to `before`."""
+        if self.before is before:
+            return self
+        prompt = self.prompt()
+        kept = count_common(before.between(0, before.length), prompt) if before else 0
+        return TurnIds(before, kept, prompt[kept * ID_BYTES :] + self.sampled(), self.prompt_length)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TurnIds) and (self.prompt(), self.sampled()) == (other.prompt(), other.sampled())
+
+    def __repr__(self) -> str:
+        return f"<{self.prompt_length} ids of prompt, and the reply {to_list(self.sampled())}>"
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """A step has 100,000 of these, and a frozen dataclass's own way to be pickled is several times as slow."""
+        return TurnIds, (self.before, self.kept, self.added, self.prompt_length)
+
+
+def to_bytes(ids: Iterable[int]) -> bytes:
+    return array("I", ids).tobytes()
+
+
+def to_list(ids: bytes) -> list[int]:
+    return array("I", ids).tolist()
+
+
+def count_common(a: bytes, b: bytes) -> int:
+    """How many ids both start with."""
+    if len(a) > len(b):
+        return count_common(b, a)
+    if b.startswith(a):
+        return len(a) // ID_BYTES
+    view = memoryview(a)
+
+    def differs_up_to(index: int) -> bool:
+        return not b.startswith(view[: (index + 1) * ID_BYTES])
+
+    return bisect.bisect_left(range(len(a) // ID_BYTES), True, key=differs_up_to)
+
+
+@dataclass
+class Turn:
+    """One call of the engine: the ids it was given and the ids it returned. Make one with `Turn.of`.
+
+    `prompt_ids`, `sampled_ids` and `logprobs` each give a new list, so a change to that list changes no turn.
+    """
+
+    ids: TurnIds
+    packed_logprobs: bytes = field(repr=False)  # as doubles
     finish_reason: str = "stop"  # "stop" (a stop token or string) or "length"
     weight_version: int = 0  # steps finished when its first id was sampled
     reward: float = 0.0
@@ -62,6 +143,35 @@ class Turn(compact.CompactTurn):
     info: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the env's notes, from `Step.info`
     role: str = field(default="", kw_only=True)
     trained: bool = field(default=True, kw_only=True)
+
+    @classmethod
+    def of(
+        cls, prompt_ids: Sequence[int], sampled_ids: Sequence[int], logprobs: Sequence[float] = (), **others: Any
+    ) -> "Turn":
+        ids = TurnIds(None, 0, to_bytes(prompt_ids) + to_bytes(sampled_ids), len(prompt_ids))
+        return cls(ids, array("d", logprobs).tobytes(), **others)
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return to_list(self.ids.prompt())
+
+    @property
+    def sampled_ids(self) -> list[int]:
+        return to_list(self.ids.sampled())
+
+    @property
+    def logprobs(self) -> list[float]:
+        """The sampler's, one for each sampled id."""
+        return array("d", self.packed_logprobs).tolist()
+
+    @property
+    def sampled_count(self) -> int:
+        return self.ids.length - self.ids.prompt_length
+
+    def prompt_end(self, count: int) -> list[int]:
+        """The last `count` ids of the prompt."""
+        length = self.ids.prompt_length
+        return to_list(self.ids.between(max(0, length - count), length))
 
 
 @dataclass
@@ -147,6 +257,14 @@ class Episode:
         """Whether its reward means anything: the env held up, and there was room for a reply to train."""
         return any(turn.trained for turn in self.turns) and not self.failed
 
+    def add_turn(self, turn: Turn) -> None:
+        """Append a turn. It then holds only the ids that it adds to the turn before."""
+        if self.turns:
+            before = self.turns[-1].ids
+            turn.ids = turn.ids.following(before)
+            turn.rewritten = turn.ids.kept < before.length
+        self.turns.append(turn)
+
     def add_step(self, step: Any) -> None:
         """Add the `Step` that answers the newest turn: its role, rewards, notes and metrics."""
         turn = self.turns[-1]
@@ -222,7 +340,7 @@ class Episode:
         for name, value in record.items():
             yield f"{opening}{json.dumps(name)}: "
             if name == "turns":
-                yield from compact.json_of_turns(value, loggable)
+                yield from _json_of_turns(value)
             else:
                 yield json.dumps(loggable(value))  # An env or a fork may have put anything there.
             opening = ", "
@@ -236,19 +354,7 @@ class Episode:
                 pickle.loads(pickle.dumps(state[name]))
             except Exception:
                 state[name] = loggable(state[name])
-        if all(type(turn) is Turn for turn in self.turns):
-            with suppress(*compact.NOT_COMPACTABLE):
-                state["turn_rows"] = compact.to_rows(self.turns)
-                state["turns"] = []
         return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"contexts": [], "absent_rewards": {}, **state})
-        if "turn_rows" in state:
-            self.turns = compact.from_rows(vars(self).pop("turn_rows"), Turn)
-        for turn in self.turns:
-            if not hasattr(turn, "info"):  # An earlier release pickled it.
-                turn.info = {}
 
     def __copy__(self) -> "Episode":
         """A shallow copy shares its turns, which it would not if it went the way of a pickle."""
@@ -261,11 +367,48 @@ class Episode:
         record = json.loads(line)
         del record["reward"]  # it is written for readers, and computed here from the turns
         record.pop("role_rewards", None)  # likewise
-        record["turns"] = [_with_all_keys(Turn, turn) for turn in record["turns"]]
-        for turn in record["turns"]:
-            turn.images = turn.images and [ImageSpan(*span) for span in turn.images]
+        record["turns"] = _turns_from_json(record["turns"])
         record["contexts"] = [_with_all_keys(Context, context) for context in record.get("contexts", [])]
         return _with_all_keys(cls, record)
+
+
+def _json_of_turns(turns: Sequence[Turn]) -> Iterator[str]:
+    """Pieces of a JSON list, with whole prompts. Each prompt reuses the text of the ids that it keeps."""
+    yield "["
+    text = ""  # The ids of the turn before, each with a comma and a space in front of it.
+    before = None
+    for turn in turns:
+        ids = turn.ids.following(before)
+        if before:
+            yield ", "
+            text = text.rsplit(", ", before.length - ids.kept)[0]
+        text += _ids_as_text(ids.between(ids.kept, ids.prompt_length))
+        sampled = _ids_as_text(ids.sampled())
+        others = {name: value for name, value in vars(turn).items() if name not in ("ids", "packed_logprobs")}
+        yield '{"prompt_ids": ['
+        yield text[2:]
+        yield f'], "sampled_ids": [{sampled[2:]}], '
+        yield json.dumps({"logprobs": turn.logprobs, **loggable(others)}).removeprefix("{")
+        text += sampled
+        before = ids
+    yield "]"
+
+
+def _ids_as_text(ids: bytes) -> str:
+    if not ids:
+        return ""
+    return ", " + json.dumps(to_list(ids))[1:-1]
+
+
+def _turns_from_json(records: list[dict[str, Any]]) -> list[Turn]:
+    turns: list[Turn] = []
+    for record in records:
+        bare = Turn.of(record.pop("prompt_ids"), record.pop("sampled_ids"), record.pop("logprobs", ()))
+        ids = bare.ids.following(turns[-1].ids if turns else None)
+        turn = _with_all_keys(Turn, record | {"ids": ids, "packed_logprobs": bare.packed_logprobs})
+        turn.images = turn.images and [ImageSpan(*span) for span in turn.images]
+        turns.append(turn)
+    return turns
 
 
 def _with_all_keys(record_class: Any, keys: dict[str, Any]) -> Any:

@@ -7,67 +7,77 @@ python rollout.py --run runs/mine --model runs/mine/checkpoints/step-000020
 """
 
 import argparse
-import copy
+import asyncio
 import gc
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from chat_template import ChatTemplate
-from envs import AgentEnv, GroupInfo
+from checkpoint import export_checkpoint
+from envs import GroupInfo
 from episode import Episode
 from verbatim.console import say
-from verbatim.data.tasks import DataOptions, load_tasks
+from verbatim.data.tasks import DataOptions, Task, content_hash, load_tasks
 from verbatim.disk import files_by_step
 from verbatim.loading import remembering_start_folder
 from verbatim.model_files import quiet_libraries
-from verbatim.run import shared_flags
+from verbatim.run import shared_flags, startup
 from verbatim.run.branches import is_checkpoint, run_and_step_of, take_as_defaults
+from verbatim.run.by_hand import Keyboard, readable_template, show_outcome
 from verbatim.run.folder import flags_at, read_config
-from verbatim.sampling.conversation import Conversation, RolloutConfig
-from verbatim.sampling.group_rewards import group_scorer
-from verbatim.sampling.scheduler import (
-    Job,
-    Play,
-    Scheduler,
-)
+from verbatim.run.metrics import summarise_evaluation
+from verbatim.sampling.conversation import Conversation, Group, Key, RolloutConfig
+from verbatim.sampling.group_rewards import GroupScorer
 from verbatim.user_error import UserError, run_script
-from verbatim.workers.placement import in_thread_or_process
-from verbatim.workers.results import (
-    checked_step,
-    describe_failure,
-    fail,
-    is_env_failure,
-    read_env,
-)
-from verbatim.workers.threads import EnvWorker
+from verbatim.workers.calls import fail, reset_env, step_env
+from verbatim.workers.placement import worker_for
+from verbatim.workers.threads import Worker, run_on
 
 # What needs torch is imported inside the functions, so that --help answers at once.
 if TYPE_CHECKING:
     from verbatim.ranks import Ranks
+    from verbatim.run.setup import Setup
     from verbatim.sampling.engine import Engine
+    from verbatim.sampling.reward_model import RewardModel
+    from verbatim.sampling.sampler import Sampler
+
+# ---- Playing episodes. All of a step's run at once, and at each `await` the others go on ----
 
 
-def play(job: Job, episode: Episode, worker: EnvWorker, template: ChatTemplate, config: RolloutConfig) -> Play:
-    """Fill in `episode`, turn by turn. Each `yield` waits for the engine or the env, while other episodes go on."""
-    make_env = in_thread_or_process(job.task.make_env, config.env_processes)
-    opening = yield worker.open(make_env, copy.deepcopy(job.task.row))
-    env: Any = worker.env
-    tools, limits = yield worker.call(partial(read_env, env))
-    config = config.within(limits)
-    if isinstance(env, AgentEnv):
-        return (yield from _play_agent(job, episode, worker, template, config))
+@dataclass
+class Rules:
+    """What all the groups of a rollout are played and scored by."""
 
-    conversation = Conversation(job, episode, template, config, opening, tools)
+    template: ChatTemplate
+    config: RolloutConfig
+    info: GroupInfo
+    reward_model: "RewardModel | None" = None
+    has_hints: bool = False
+    hint_column: str | None = None  # Without one, hints come from the env.
+
+
+async def play(episode: Episode, task: Task, key: Key, env: Worker, sampler: "Sampler", rules: Rules) -> None:
+    """Fill in `episode`, turn by turn. Its seeds derive from `key`.
+
+    `env.call(function, *args)` runs `function(the_env, *args)` on the env's own thread, or in its process.
+    """
+    opening = await env.call(reset_env, task.row)
+    config = rules.config.within(opening.limits)
+    if opening.is_agent:  # It has a loop of its own, and each of its calls to the endpoint is a turn.
+        from verbatim.agents.play import play_agent
+
+        return await play_agent(episode, task.row, key, env, sampler, rules.template, config)
+
+    conversation = Conversation(episode, task.row, key, opening, rules.template, config)
     while conversation.has_room:
-        request = conversation.request()  # The prompt,
-        turn = yield request  # the engine's sample,
+        turn = await sampler.sample(conversation.request(), key)  # The engine's sample,
         reply = conversation.add_reply(turn)
-        step = checked_step((yield worker.call(partial(env.step, reply))))  # the env's step,
+        step = await env.call(step_env, reply)  # the env's step,
         episode.add_step(step)
         if step.done or len(episode.turns) == config.max_turns:
             episode.stop_reason = "done" if step.done else "max_turns"
@@ -76,51 +86,176 @@ def play(job: Job, episode: Episode, worker: EnvWorker, template: ChatTemplate, 
     episode.stop_reason = "context"
 
 
-def _play_agent(job: Job, episode: Episode, worker: EnvWorker, template: ChatTemplate, config: RolloutConfig) -> Play:
-    """An agent has a loop of its own, and each of its calls to the endpoint is a turn."""
-    try:
-        from verbatim.agents.play import play_agent
-    except ModuleNotFoundError as error:
-        raise UserError(f"an agent needs an optional package. Run: pip install {error.name}") from None
-    return play_agent(job, episode, worker, template, config)
+async def play_episode(task: Task, key: Key, sampler: "Sampler", rules: Rules) -> Episode:
+    """Open an env, `play` and close it. An env's failure ends only its episode, and an error of ours the rollout."""
+    episode = Episode(0, task.env_name, task=task.record, task_id=task.id, source=task.source)
+    async with sampler.slot():
+        env = worker_for(task.env_class, rules.config.env_timeout, rules.config.env_processes)
+        try:
+            await env.open(task.make_env)
+            await play(episode, task, key, env, sampler, rules)
+        except UserError as error:
+            fail(episode, error)
+        finally:
+            try:
+                await env.close()
+            except UserError as error:  # The rewards are in by now, and still hold.
+                episode.error = episode.error or f"in close(): {error}"
+    return episode
 
 
-def play_and_close(
-    job: Job, episode: Episode, worker: EnvWorker, template: ChatTemplate, config: RolloutConfig
-) -> Play:
-    """`play`, and then the env's `close`.
+async def play_group(group: Group, sampler: "Sampler", rules: Rules) -> list[Episode]:
+    """A task's episodes, and then the rewards and hints that come once all of them have ended."""
+    keys = [(*group.key, number) for number in range(group.size)]
+    episodes = await asyncio.gather(*(play_episode(group.task, key, sampler, rules) for key in keys))
 
-    An env's failure ends only its episode. An error in our own code, or a Ctrl-C, ends the rollout.
-    """
-    try:
-        yield from play(job, episode, worker, template, config)
-    except BaseException as error:
-        if not is_env_failure(error, worker):
-            raise
-        fail(episode, error)
-    try:
-        yield worker.close()
-    except BaseException as error:
-        if not is_env_failure(error, worker):
-            raise
-        # The rewards are in by now, and still hold.
-        episode.error = episode.error or f"in close(): {describe_failure(error)}"
+    scorer = GroupScorer(group.task, rules.template, rules.config, replace(rules.info, seed=content_hash(keys[0])))
+    await scorer.add_rewards(episodes)
+    if rules.has_hints:
+        await scorer.add_hints(episodes, rules.hint_column)
+    if rules.reward_model:
+        await rules.reward_model.add_scores(episodes)
+    return episodes
 
 
-def collect(
-    jobs: list[Job],
-    engine: "Engine",
-    template: ChatTemplate,
-    config: RolloutConfig,
-    on_finish: Callable[[Episode], None] = lambda episode: None,
-    interrupted: Callable[[], Any] = lambda: False,
-    info: GroupInfo | None = None,
-) -> list[Episode]:
-    """Play all jobs at once on one engine, and return their episodes in the same order."""
-    scheduler = Scheduler(engine, config.env_timeout, config.batched, on_finish, config.max_running_episodes)
-    start_play = partial(play_and_close, template=template, config=config)
-    info = info or GroupInfo(step=getattr(engine, "version", 0))
-    return scheduler.play_all(jobs, start_play, group_scorer(template, config, info), interrupted)
+# ---- From the flags to the tasks, the rules and the sampler ----
+
+
+class Rollout:
+    """A run's tasks, and the rules that they are played by. Making one checks all that it can without weights."""
+
+    def __init__(self, args: argparse.Namespace, setup: "Setup", splits: list[str], needs_reward: bool = True) -> None:
+        self._args = args
+        self._setup = setup
+        self._engine_name = startup.choose_engine(args.engine, args.tensor_parallel, args.engine_kwargs)
+        template = setup.template
+        options = DataOptions(
+            weights=args.data_weights,
+            reward_weights=args.reward_weights,
+            skip_bad_rows=args.skip_bad_rows,
+            needs_reward=needs_reward,
+            check_row=lambda row: startup.refuse_rendered(template, row),
+            check_takes_images=template.image_processor,
+            record=setup.data_record,
+            check_settings=[setup.model_folder, template.source, template.kwargs, args.raw_prompts],
+        )
+        self.tasks = load_tasks(splits, args.env, args.env_kwargs, args.data, args.eval_data, options)
+        config = _config_of(args, setup.max_context_tokens)
+        info = GroupInfo(env_processes=args.env_processes, reward_weights=args.reward_weights)
+        self.rules = Rules(template, config, info, self._make_reward_model())
+        setup.ranks.on_main(lambda: startup.try_tasks(self.tasks, template, config))
+        self.has_images = any(setup.ranks.gather(template.has_met_images))
+        if self.has_images and args.engine_kwargs.get("language_model_only"):
+            raise UserError('the tasks have images, and --engine-kwargs has "language_model_only". Leave that out.')
+
+    @contextmanager
+    def started(self, lora_rank: int = 0) -> Iterator["Sampler"]:
+        """Load the engine, and close it at the end."""
+        from verbatim.sampling.sampler import Sampler
+
+        args = self._args
+        ranks = self._setup.ranks
+        self._announce()
+        engine = self._make_engine(lora_rank)
+        with ExitStack() as stack:
+            if ranks.count == 1:  # Then it can be closed after an error too, which makes room for another run.
+                stack.callback(engine.close)
+            # A full garbage collection would walk all of the libraries' objects, for a fifth of a second each time.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+            yield stack.enter_context(
+                closing(Sampler(engine, self._play_group, args.max_running_episodes, args.batched))
+            )
+        if ranks.count > 1:
+            ranks.gather(None)  # No rank may leave while another still talks to it.
+            engine.close()
+
+    def evaluate(self, sampler: "Sampler") -> tuple[list[Episode], dict[str, float]]:
+        """The same tasks and seeds each time, so that a change in reward comes from the weights."""
+        args = self._args
+        tasks = enumerate(self.tasks["eval"].sample(args.eval_tasks))
+        groups = [Group(task, (args.seed, "eval", number), args.eval_samples, True) for number, task in tasks]
+        episodes = sampler.play(groups)
+        return episodes, summarise_evaluation(episodes, args.eval_samples, args.eval_pass_reward)
+
+    async def _play_group(self, group: Group, sampler: "Sampler") -> list[Episode]:
+        args = self._args
+        info = replace(self.rules.info, step=sampler.engine.version, is_evaluation=group.is_evaluation)
+        config = self.rules.config
+        if group.is_evaluation:
+            temperature = args.temperature if args.eval_temperature is None else args.eval_temperature
+            config = replace(config, temperature=temperature, top_p=args.eval_top_p)
+        return await play_group(group, sampler, replace(self.rules, config=config, info=info))
+
+    def _make_engine(self, lora_rank: int) -> "Engine":
+        from verbatim.sampling.engine import EngineConfig
+        from verbatim.sampling.transformers_engine import TransformersEngine
+        from verbatim.sampling.vllm_engine import VllmEngine
+
+        args = self._args
+        config = EngineConfig(
+            model=self._setup.model_folder,
+            dtype=self._setup.dtype,
+            max_context_tokens=self.rules.config.max_context_tokens,
+            stop_ids=self.rules.template.stop_ids,
+            stop_strings=args.stop,
+            seed=args.seed,
+            gpu_memory_fraction=args.gpu_memory_fraction,
+            cpu_kv_cache_gib=args.cpu_kv_cache_gib,
+            kwargs=args.engine_kwargs,
+            processor_kwargs=args.processor_kwargs,
+            lora_rank=lora_rank,
+        )
+        engine_class = VllmEngine if self._engine_name == "vllm" else TransformersEngine
+        return engine_class(config, self._setup.ranks)
+
+    def _make_reward_model(self) -> "RewardModel | None":
+        args = self._args
+        if not args.reward_model:
+            return None
+        from verbatim.sampling.reward_model import Colocated, Pool
+
+        setup = self._setup
+        urls = args.reward_model_url
+        folder = setup.fetch_model("reward_model", args.reward_model, weights=not urls).folder
+        if urls:
+            return Pool(args.reward_model, folder, args.reward_model_weight, urls, args.reward_model_timeout)
+        return Colocated(args.reward_model, folder, args.reward_model_weight, setup.dtype, setup.ranks.device)
+
+    def _announce(self) -> None:
+        """Say what is about to be sampled, and what about it may surprise."""
+        args = self._args
+        setup = self._setup
+        dtype = str(setup.dtype).removeprefix("torch.")
+        devices = f"{setup.ranks.count} x {setup.ranks.device.type}"
+        counts = " and ".join(f"{len(tasks):,} {split}" for split, tasks in self.tasks.items())
+        say(f"{args.model} in {dtype} on {devices}, {self._engine_name} engine, {counts} tasks")
+        notes = list(setup.data_record.notes)
+        if args.engine == "auto" and self._engine_name != "vllm":
+            notes.append("vLLM is not installed, so the slower transformers engine samples.")
+        notes += startup.notes_on_data(self.tasks, args.env, args.data, args.eval_data)
+        notes += startup.notes_on_template(setup.template, self.rules.config)
+        for note in notes:
+            say(f"note: {note}")
+
+
+def _config_of(args: argparse.Namespace, max_context_tokens: int) -> RolloutConfig:
+    return RolloutConfig(
+        max_turns=args.max_turns,
+        max_turn_tokens=args.max_turn_tokens,
+        max_context_tokens=max_context_tokens,
+        temperature=args.temperature,
+        stop=args.stop,
+        retokenize=args.retokenize,
+        single_message=args.single_message,
+        env_timeout=args.env_timeout,
+        env_processes=args.env_processes,
+        raw_prompts=args.raw_prompts,
+        agent_host=args.agent_host,
+    )
+
+
+# ---- The script ----
 
 
 # fmt: off
@@ -182,8 +317,6 @@ def _exported(model: str, ranks: "Ranks") -> Iterator[str]:
         return
     import torch
 
-    from checkpoint import export_checkpoint
-
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(ranks.gather(scratch)[0], "model")
         export_checkpoint(Path(model), folder)
@@ -193,27 +326,20 @@ def _exported(model: str, ranks: "Ranks") -> Iterator[str]:
 
 
 def _play_by_hand(args: argparse.Namespace) -> None:
-    from verbatim.sampling.by_hand import Keyboard, readable_template, show_outcome
-
     options = DataOptions(reward_weights=args.reward_weights, skip_bad_rows=args.skip_bad_rows)
     split = "train" if args.data and not args.eval_data else "eval"  # There is no need to hold rows out.
     tasks = load_tasks([split], args.env, args.env_kwargs, args.data, args.eval_data, options)[split]
     template = readable_template(ChatTemplate)
-    config = RolloutConfig(
-        max_turns=args.max_turns,
-        max_context_tokens=sys.maxsize,  # Without the model's tokenizer, its tokens cannot be counted.
-        stop=args.stop,
-        env_timeout=args.env_timeout,
-        env_processes=args.env_processes,
-        agent_host=args.agent_host,
-    )
-    info = GroupInfo(is_evaluation=True, reward_weights=args.reward_weights)
+    # Without the model's tokenizer and template, its tokens cannot be counted and its forms not shown.
+    config = _config_of(args, max_context_tokens=sys.maxsize)
+    config = replace(config, retokenize=False, single_message=False, raw_prompts=False)
+    info = GroupInfo(env_processes=args.env_processes, is_evaluation=True, reward_weights=args.reward_weights)
     say("Type a reply and press Enter. A backslash at the end of a line continues it, and Ctrl-D quits.")
-    with suppress(EOFError):
+    with suppress(EOFError), closing(asyncio.new_event_loop()) as loop:
         for number, task in enumerate(tasks.sample(args.eval_tasks)):
             say(f"\n{task.env_name}, task {number}")
             keyboard: Any = Keyboard(template)
-            (episode,) = collect([Job(task, number, (number,))], keyboard, template, config, info=info)
+            (episode,) = run_on(loop, play_group(Group(task, (number,), 1), keyboard, Rules(template, config, info)))
             show_outcome(episode)
 
 
@@ -234,18 +360,17 @@ def main(argv: list[str] | None = None) -> None:
 
 def _evaluate(args: argparse.Namespace, model: str, ranks: "Ranks") -> None:
     from verbatim.run.log import RunLog
-    from verbatim.sampling.collector import Collector
+    from verbatim.run.setup import Setup
 
-    named_model = args.model
-    args.model = model
-    collector = Collector(args, ranks, ["eval"], play=play_and_close, template_class=ChatTemplate)
-    args.model = named_model  # The log names a checkpoint, and not its export.
+    setup = Setup(args, ranks, model, ChatTemplate)
+    rollout = Rollout(args, setup, ["eval"])
+    setup.template.now = ranks.gather(setup.template.now)[0]
     folder = None
     if args.out or args.wandb_project:
-        folder = collector.claim_folder("rollout")
+        folder = setup.claim_folder("rollout")
 
-    with RunLog(folder, args, ranks) as log, collector.started():
-        episodes, metrics = collector.evaluate()
+    with RunLog(folder, ranks, 0, args.log_episodes, args.wandb_project) as log, rollout.started() as sampler:
+        episodes, metrics = rollout.evaluate(sampler)
         shown = episodes
         if args.show_episodes >= 0:
             shown = episodes[:: args.eval_samples][: args.show_episodes]

@@ -26,16 +26,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import rollout
 from chat_template import ChatTemplate
 from checkpoint import TrainingRun
 from episode import Episode
+from rollout import Rollout
 from verbatim.console import say
 from verbatim.loading import remembering_start_folder
 from verbatim.model_files import quiet_libraries
-from verbatim.run import shared_flags
+from verbatim.run import shared_flags, startup
 from verbatim.run.branches import flags_of_branch, logged_tokens, start_branch, take_as_defaults
-from verbatim.run.metrics import TieWatch, grouped, is_tied, summarise
+from verbatim.run.metrics import CacheWatch, TieWatch, grouped, is_tied, summarise
 from verbatim.run.shared_flags import (
     COUNT,
     COUNT_OR_ALL,
@@ -53,7 +53,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from update import Objective
-    from verbatim.sampling.collector import Collector
+    from verbatim.run.draws import Draws
+    from verbatim.run.setup import Setup
     from verbatim.training.policy import Critic, Policy, ShardedModel
     from verbatim.training.teacher import Teacher
     from verbatim.training.token_batch import TokenBatch
@@ -174,6 +175,7 @@ def parse(description: str | None = None, argv: list[str] | None = None) -> argp
         _take_flags_of_branch(parser, given)
     args = parser.parse_args(argv)
     shared_flags.check_rollout_flags(args)
+    shared_flags.check_run_flags(args)
     _check_names(args)
     _refuse_idle_flags(args, parser)
     _check_values(args)
@@ -226,17 +228,17 @@ def train(args: argparse.Namespace) -> int:
 
 
 def roll_out(
-    collector: "Collector", step: int, groups_wanted: int, max_refills: int, attempt: int = 0
+    draws: "Draws", step: int, groups_wanted: int, max_refills: int, attempt: int = 0
 ) -> tuple[list[Episode], list[Episode]]:
     """All the episodes that were sampled, and those to train on. Each `attempt` at a step draws other tasks."""
     first_draw = attempt * (1 + max_refills)
-    sampled = collector.sample(step, first_draw)
+    sampled = draws.sample(step, first_draw)
     # This is DAPO's dynamic sampling. Tied groups teach nothing, so sample more and prefer the groups that differ.
     for refill in range(1, max_refills + 1):
         untied = [group for group in grouped(sampled).values() if not is_tied(group)]
         if len(untied) >= groups_wanted:
             break
-        sampled += collector.sample(step, first_draw + refill)
+        sampled += draws.sample(step, first_draw + refill)
 
     untied_first = sorted(grouped(sampled).values(), key=is_tied)
     to_train = []
@@ -261,7 +263,6 @@ def learn(
     from update import Optimizer, lr_factor, update_critic, update_policy
     from verbatim.training.token_batch import TokenBatch
 
-    args = shared_flags.completed(args)
     batch = TokenBatch(episodes)
     if args.max_staleness:
         batch.set_ages(version=step - 1)
@@ -361,13 +362,7 @@ class Run:
     """
 
     def __init__(self, args: argparse.Namespace) -> None:
-        own_flags = (
-            shared_flags.add_template_flags,
-            shared_flags.add_rollout_flags,
-            add_algorithm_flags,
-            _add_run_flags,
-        )
-        self.args = shared_flags.completed(args, *own_flags)
+        self.args = args
         self.exit_status = 0
         self._sampled: list[Episode] = []
         self._due = "with Run(args) as run"  # what must come next
@@ -396,12 +391,12 @@ class Run:
         """Play the step's groups. Returns the episodes to train on, the same on every rank."""
         self._check_due("run.sample()")
         args = self.args
-        attempt = partial(roll_out, self.collector, self._steps.done + 1, args.prompts_per_step, args.max_refills)
-        idle_before = self.collector.idle_seconds
-        self.collector.cache_use([])  # This starts its count afresh.
+        attempt = partial(roll_out, self._draws, self._steps.done + 1, args.prompts_per_step, args.max_refills)
+        idle_before = self._sampler.idle_seconds
+        self._sampler.engine.take_cache_counts()  # Those of an evaluation do not count.
         with self._steps.timed("rollout"):
             self._sampled, episodes = self._steps.retrying(attempt, args.max_step_attempts, args.step_retry_seconds)
-        self._steps.note_engine_idle(self.collector.idle_seconds - idle_before)
+        self._steps.note_engine_idle(self._sampler.idle_seconds - idle_before)
         self._due = "run.learn(episodes)"
         return episodes
 
@@ -412,23 +407,24 @@ class Run:
         self._check_due("run.learn(episodes)")
         args = self.args
         episodes = list(episodes)
-        check_episodes(episodes, self.collector.ranks)
+        check_episodes(episodes, self._setup.ranks)
         step = self._steps.done + 1
         metrics: dict[str, float] = {}
         with self._steps.timed("update"):
-            self._handover.to_trainer()
+            self._to_trainer()
             if episodes:
                 check_versions(episodes, step - 1, args.max_staleness)
                 models = (self.policy, self.critic, self.reference, self.teacher)
                 metrics = learn(args, step, episodes, self.objective, *models)
-        metrics = summarise(self._sampled) | self.collector.cache_use(self._sampled) | metrics
+        cache_use = self._cache.metrics(self._sampled, *self._sampler.engine.take_cache_counts())
+        metrics = summarise(self._sampled) | cache_use | metrics
         self._notes[_SAMPLED] += metrics["tokens/sampled"]
         metrics["tokens/sampled_total"] = self._notes[_SAMPLED]
         self._steps.learned(step, metrics, self._sampled)
         self._end_at_budget()
         self._sampled = []
-        if self.collector.partial_rollouts:
-            self._notes[_IN_FLIGHT] = self.collector.partial_rollouts.state()
+        if args.max_staleness:
+            self._notes[_IN_FLIGHT] = self._draws.state()
         if args.group_size > 1 and args.advantage != "none":
             self._ties.note(metrics)
         self._due = "run.sync()"
@@ -468,45 +464,43 @@ class Run:
         from advantages import NEED_CRITIC
         from verbatim.hardware import keep_freed_memory
         from verbatim.ranks import Ranks
+        from verbatim.run.draws import Draws
         from verbatim.run.plan import settle_memory_flags
-        from verbatim.sampling.collector import Collector
-        from verbatim.training.teacher import check_teacher
+        from verbatim.run.setup import Setup
 
         args = self.args
         keep_freed_memory()
         if args.plan:
             raise UserError("--plan trains nothing. Pass it to train_grpo.py itself.")
         self._ties = TieWatch()
+        self._cache = CacheWatch()
         with remembering_start_folder():
-            splits = ["train", "eval"] if args.eval_every else ["train"]
-            needs_reward = args.advantage != "none"
             settle_memory_flags(args, Ranks(), has_critic=args.advantage in NEED_CRITIC)
             ranks = Ranks(args.tensor_parallel)
             if args.from_checkpoint:
                 ranks.on_main(partial(start_branch, args.from_checkpoint, Path(args.out)))
-            collector = Collector(args, ranks, splits, needs_reward, rollout.play_and_close, ChatTemplate)
-            self.collector = collector
-            _check_teaching(args, collector.has_hints)
-            if args.teacher:
-                teacher_folder = collector.fetch_model("teacher", args.teacher).folder
-                tokenizer = collector.template.tokenizer
-                check_teacher(
-                    args.teacher, teacher_folder, tokenizer, collector.max_context_tokens, collector.has_images
-                )
+            self._setup = Setup(args, ranks, args.model, ChatTemplate, args.sequence_parallel)
+            self.template = self._setup.template
+            self._rollout = _checked_rollout(args, self._setup)
 
-            # Start vLLM before the trainer: it sizes its cache from the GPU memory that is free.
-            with TrainingRun(collector, "train_grpo") as files, collector.started(files.folder.started) as engine:
-                engine.sleep()
-                trained = self._load_models()
-                with files.resumed(trained, self._evaluate) as self._steps:
-                    self._notes = files.checkpoints.notes
-                    if _SAMPLED not in self._notes:
-                        self._notes[_SAMPLED] = ranks.on_main(partial(logged_tokens, files.folder.path, files.done))
-                    self._end_at_budget()
-                    if collector.partial_rollouts and _IN_FLIGHT in self._notes:
-                        collector.partial_rollouts.restore(self._notes[_IN_FLIGHT])
-                    self._handover.to_engine(self._steps.done)
-                    yield
+            with TrainingRun(self._setup, "train_grpo", NEED_CRITIC) as files:
+                self.template.now = files.folder.started
+                # Start vLLM before the trainer: it sizes its cache from the GPU memory that is free.
+                with self._rollout.started(args.lora_rank) as self._sampler:
+                    self._sampler.engine.sleep()
+                    trained = self._load_models()
+                    tasks = self._rollout.tasks["train"]
+                    sizes = (args.prompts_per_step, args.group_size, args.max_staleness, args.steps)
+                    self._draws = Draws(self._sampler, tasks, args.seed, *sizes)
+                    with files.resumed(trained, self._evaluate, args.log_episodes) as self._steps:
+                        self._notes = files.checkpoints.notes
+                        if _SAMPLED not in self._notes:
+                            self._notes[_SAMPLED] = ranks.on_main(partial(logged_tokens, files.folder.path, files.done))
+                        self._end_at_budget()
+                        if args.max_staleness and _IN_FLIGHT in self._notes:
+                            self._draws.restore(self._notes[_IN_FLIGHT])
+                        self._handover.to_engine(self._steps.done)
+                        yield
         self.exit_status = files.exit_status
 
     def _load_models(self) -> dict[str, "ShardedModel"]:
@@ -515,62 +509,93 @@ class Run:
         from verbatim.training.hints import with_hint
         from verbatim.training.teacher import Teacher
 
-        collector = self.collector
-        self.objective = make_objective(self.args, collector)
-        self.policy, self.critic, self.reference = load_models(self.args, collector)
+        setup = self._setup
+        has_hints = self._rollout.rules.has_hints
+        self.objective = make_objective(self.args, setup)
+        self.policy, self.critic, self.reference = load_models(self.args, setup, self._rollout.has_images)
         self.teacher = None
-        if self.args.teacher or collector.has_hints:
-            folder = collector.models["teacher" if self.args.teacher else "model"].folder
-            self.teacher = Teacher(replace(self.policy.config, folder=folder), collector.ranks, self.args.temperature)
-            self.teacher.accept_endings_of(collector.model_folder, collector.template)
-        if self.teacher and collector.has_hints:
-            limit = collector.max_context_tokens
-            self.teacher.with_hint = partial(with_hint, template=collector.template, max_context_tokens=limit)
+        if self.args.teacher or has_hints:
+            folder = setup.models["teacher" if self.args.teacher else "model"].folder
+            self.teacher = Teacher(replace(self.policy.config, folder=folder), setup.ranks, self.args.temperature)
+            self.teacher.accept_endings_of(setup.model_folder, setup.template)
+        if self.teacher and has_hints:
+            limit = setup.max_context_tokens
+            self.teacher.with_hint = partial(with_hint, template=setup.template, max_context_tokens=limit)
         models = [model for model in (self.policy, self.critic, self.reference, self.teacher) if model]
-        self._handover = Handover(collector.engine, self.policy, models, collector.dtype)
+        self._handover = Handover(self._sampler.engine, self.policy, models, setup.dtype)
         return {"policy": self.policy, "critic": self.critic} if self.critic else {"policy": self.policy}
 
+    def _to_trainer(self) -> None:
+        if self._rollout.rules.reward_model:
+            self._rollout.rules.reward_model.rest()
+        self._handover.to_trainer()
+
     def _evaluate(self) -> tuple[list[Episode], dict[str, float]]:
-        episodes, metrics = self.collector.evaluate()
+        episodes, metrics = self._rollout.evaluate(self._sampler)
         usable = [episode for episode in episodes if episode.usable]
         if self.teacher and usable:
-            self._handover.to_trainer()
+            self._to_trainer()
             metrics["eval/teacher_kl"] = self.teacher.kl_from(self.policy, usable)
-            self._handover.to_engine(self.collector.engine.version)
+            self._handover.to_engine(self._sampler.engine.version)
         return episodes, metrics
 
 
-def load_models(args: argparse.Namespace, collector: "Collector") -> tuple["Policy", "Critic | None", "Policy | None"]:
+def _checked_rollout(args: argparse.Namespace, setup: "Setup") -> Rollout:
+    """The tasks and their rules, with the checks of a teacher and of hints, which need the env."""
+    from verbatim.training.teacher import check_teacher
+
+    splits = ["train", "eval"] if args.eval_every else ["train"]
+    rollout = Rollout(args, setup, splits, needs_reward=args.advantage != "none")
+    rules = rollout.rules
+    rules.info.last_step = args.steps
+    rules.hint_column = args.teacher_hint
+    if args.teacher_coef:
+        rules.has_hints = startup.has_hints(rollout.tasks["train"], args.teacher_hint, has_one_env=bool(args.env))
+    _check_teaching(args, rules.has_hints)
+    if args.teacher:
+        folder = setup.fetch_model("teacher", args.teacher).folder
+        check_teacher(args.teacher, folder, setup.template.tokenizer, setup.max_context_tokens, rollout.has_images)
+    engines = setup.ranks.engine_count
+    if args.prompts_per_step < engines:
+        say(
+            f"note: a group stays on one engine, so {engines - args.prompts_per_step} of {engines} engines will idle. "
+            "Raise --prompts-per-step or --tensor-parallel."
+        )
+    return rollout
+
+
+def load_models(
+    args: argparse.Namespace, setup: "Setup", has_images: bool
+) -> tuple["Policy", "Critic | None", "Policy | None"]:
     """The policy, and the critic and the reference if the flags call for them."""
     from advantages import NEED_CRITIC
+    from update import make_optimizer
     from verbatim.training.policy import Critic, Policy
-    from verbatim.training.sharding import ModelConfig
 
-    ranks = collector.ranks
-    config = ModelConfig.from_flags(args, collector.model_folder)
-    policy = Policy(config, ranks, args.temperature, args.lora_rank, args.lora_alpha, args.seed)
-    if collector.has_images:
+    config = replace(setup.model_config(make_optimizer), offload=args.offload)
+    policy = Policy(config, setup.ranks, args.temperature, args.lora_rank, args.lora_alpha, args.seed)
+    if has_images:
         policy.prepare_for_images()
     critic = None
     if args.advantage in NEED_CRITIC:
-        critic = Critic(config, ranks)
+        critic = Critic(config, setup.ranks)
     reference = None
     if args.kl_coef and not args.lora_rank:
-        reference = Policy(config, ranks, args.temperature, frozen=True)
+        reference = Policy(config, setup.ranks, args.temperature, frozen=True)
     return policy, critic, reference
 
 
-def make_objective(args: argparse.Namespace, collector: "Collector") -> "Objective":
+def make_objective(args: argparse.Namespace, setup: "Setup") -> "Objective":
     """The loss's settings, from the flags."""
     from losses import Clip
     from update import Objective
 
-    usual_gap_limit = 0.01 if collector.dtype.itemsize == 4 else 0.15
+    usual_gap_limit = 0.01 if setup.dtype.itemsize == 4 else 0.15
     return Objective(
         loss=args.loss,
         clip=Clip(args.clip_low, args.clip_high, args.dual_clip),
         average=args.loss_average,
-        max_episode_tokens=min(args.max_turns * args.max_turn_tokens, collector.config.max_context_tokens),
+        max_episode_tokens=min(args.max_turns * args.max_turn_tokens, setup.max_context_tokens),
         correction=args.correction,
         correction_cap=args.correction_cap,
         kl_coef=args.kl_coef if args.kl_in == "loss" else 0.0,

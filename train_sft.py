@@ -106,21 +106,21 @@ def _evaluate(policy: "Policy", sets: dict[str, list[Episode]]) -> dict[str, flo
 
 def train(args: argparse.Namespace) -> int:
     """Run or resume the training that the flags describe. Returns the exit status."""
+    from update import make_optimizer
     from verbatim.hardware import keep_freed_memory
     from verbatim.ranks import Ranks
     from verbatim.run.plan import print_plan, settle_memory_flags
     from verbatim.run.setup import Setup
     from verbatim.training.policy import Policy
-    from verbatim.training.sharding import ModelConfig
 
-    args = shared_flags.completed(args)
     if args.plan:
         return print_plan(args)
     shared_flags.check_data_flags(args)
+    shared_flags.check_run_flags(args)
     keep_freed_memory()
     ranks = Ranks()
     settle_memory_flags(args, ranks)
-    setup = Setup(args, ranks, ChatTemplate)
+    setup = Setup(args, ranks, args.model, ChatTemplate, args.sequence_parallel)
     data, held_out = load_conversations(args, setup.template, setup.max_context_tokens, setup.data_record)
     with TrainingRun(setup, "train_sft") as run:
         setup.template.now = run.folder.started
@@ -128,7 +128,7 @@ def train(args: argparse.Namespace) -> int:
         say(f"{args.model} on {ranks.count} x {ranks.device.type}, {len(data):,} train conversations")
         for note in setup.data_record.notes:
             say(f"note: {note}")
-        config = ModelConfig.from_flags(args, setup.model_folder)
+        config = setup.model_config(make_optimizer)
         policy = Policy(config, ranks, lora_rank=args.lora_rank, lora_alpha=args.lora_alpha, seed=args.seed)
         eval_sets = _evaluation_sets(held_out, args.eval_tasks)
 

@@ -60,7 +60,6 @@ class GroupInfo:
 
     replies: list[list[Reply]] = field(default_factory=list)  # for each episode, one for each turn
     rendered_prompt: str = ""  # the first episode's first prompt, as the model saw it
-    env: Any = None  # one of the envs that played the group, now closed; for envs in worker processes, a stand-in
     env_processes: int = 0  # from --env-processes
     step: int = 0  # how many steps are finished
     last_step: int = 0

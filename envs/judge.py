@@ -12,10 +12,11 @@ from envs.base import Env, GroupInfo, Message, Reply, Row, Step
 from episode import Episode
 from verbatim.data.answers import last_number
 from verbatim.data.rows import ANSWER_COLUMNS, check_prompt, find, prompt_of, reference_reply
+from verbatim.loading import accepted
 from verbatim.messages import with_images_as_text
-from verbatim.sampling.group_rewards import env_for_group, is_stepped_by_rollout
 from verbatim.user_error import UserError
-from verbatim.workers.remote import request_json, without_key
+from verbatim.workers.remote import send_json, wait_for_answer, without_key
+from verbatim.workers.threads import is_stepped_by_rollout
 
 INSTRUCTION = (
     "You grade a reply. The user's message is a JSON object with the conversation, the reply and perhaps a reference "
@@ -37,7 +38,6 @@ class Judge(Env):
     """
 
     own_process = False  # It only waits, and its limit on requests holds for one process.
-    rank = False
 
     def __init__(
         self,
@@ -82,10 +82,7 @@ class Judge(Env):
     def score_group(  # type: ignore[override]
         cls, task: Row, episodes: list[Episode], /, group: GroupInfo, **options: Any
     ) -> list[float] | None:
-        try:
-            judge = env_for_group(cls, options, group)
-        except TypeError:  # A program has built the judges with options of its own, and `rank` was not among them.
-            return None
+        judge = cls(**accepted(cls, options))
         if not judge.rank:
             return None
         judge.reset(task)
@@ -135,7 +132,7 @@ class Judge(Env):
         if self.temperature is not None:
             body["temperature"] = self.temperature
         api_key = os.environ.get("JUDGE_API_KEY")
-        answer = request_json([self.url], body, self.timeout_seconds, api_key, max_in_flight=self.max_in_flight)
+        answer = wait_for_answer(send_json([self.url], body, self.timeout_seconds, self.max_in_flight, api_key))
         verdict = _verdict_in(answer)
         if verdict is None:
             raise ValueError(f"the judge's answer holds no message text: {without_key(repr(answer), api_key)[:200]}")

@@ -4,10 +4,8 @@ Its own limit needs the main thread, and cannot interrupt a long integer power.
 """
 
 import importlib.util
-import json
 import logging
 import signal
-import sys
 from collections.abc import Sequence
 
 from envs.base import Env, Message, Reply, Row, Step
@@ -76,14 +74,3 @@ class Math(Env):
         timed_out = verdict is None
         reward = 1.0 if verdict else 0.0
         return Step(reward=reward, done=True, metrics={"verify_timeout": float(timed_out)})
-
-
-def serve() -> None:
-    """Answer each JSON line of [answer, text, cpu_seconds] on the standard input with true or false."""
-    _prepare()
-    for line in sys.stdin:
-        print(json.dumps(_compare(*json.loads(line))), flush=True)
-
-
-if __name__ == "__main__":
-    serve()

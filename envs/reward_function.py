@@ -7,171 +7,109 @@ import math
 import numbers
 import statistics
 import sys
-from collections.abc import Awaitable, Callable, Iterator, Mapping, MappingView, Sequence
-from dataclasses import dataclass, field
-from enum import Enum, auto
+import threading
+from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
-from envs import tools
 from envs.base import Env, GroupInfo, Message, Reply, Row, Step
+from envs.tools import call_from_async
 from episode import Episode
 from verbatim.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, answer_of, check_prompt, find, prompt_of, reference_reply
-from verbatim.loading import FunctionOrigin
+from verbatim.loading import FunctionOrigin, alarm_watch, import_source, watch_for_alarms
 from verbatim.messages import text_of
-from verbatim.sampling.group_rewards import env_for_group, is_stepped_by_rollout
 from verbatim.user_error import UserError
-from verbatim.workers.placement import MovableFunction
-from verbatim.workers.processes import WorkerError
-from verbatim.workers.threads import then
+from verbatim.workers.placement import pool_for
+from verbatim.workers.threads import is_stepped_by_rollout, then
+
+MESSAGES_SWITCH = "as_messages"
 
 # ---- What each of those trainers passes to a reward function ----
 
 
 @dataclass
 class TrainerState:
-    """The fields of transformers' class of this name, which would take each worker seconds to import."""
+    """Three fields of transformers' class of this name, which would take each worker seconds to import."""
 
-    global_step: int = 0  # steps finished
-    max_steps: int = 0
-    epoch: float = 0  # A run counts as one epoch, so this is the share of its steps that are finished.
-    num_train_epochs: int = 1
-    # The rest are never filled in.
-    logging_steps: int = 1
-    eval_steps: int = 0
-    save_steps: int = 0
-    train_batch_size: int | None = None
-    num_input_tokens_seen: int = 0
-    total_flos: float = 0
-    log_history: list[dict[str, float]] = field(default_factory=list)
-    best_metric: float | None = None
-    best_global_step: int | None = None
-    best_model_checkpoint: str | None = None
-    is_local_process_zero: bool = True
-    is_world_process_zero: bool = True
-    is_hyper_param_search: bool = False
-    trial_name: str | None = None
-    trial_params: dict[str, Any] | None = None
-    stateful_callbacks: dict[str, Any] = field(default_factory=dict)
+    global_step: int  # steps finished
+    max_steps: int
+    epoch: float  # A run counts as one epoch, so this is the share of its steps that are finished.
 
 
 @dataclass
-class Completion:
-    """One reply to be scored."""
+class Batch:
+    """The replies to one task."""
 
     task: Row
-    text: str
-    ids: list[int] | None = None  # Only a rollout knows them.
-    as_messages: bool = False  # Give a TRL function messages, even if the row's prompt is a string.
-    rendered_prompt: str | None = None  # As the model saw it. Only a rollout knows it.
+    texts: list[str]
+    ids: list[list[int]] | None  # Only a rollout knows them.
+    options: dict[str, Any]  # from --env-kwargs
+    group: GroupInfo = field(default_factory=GroupInfo)
+
+    def each(self, value: Any) -> list[Any]:
+        """A copy for each reply, since a function may change what it is given."""
+        return [copy.deepcopy(value) for _ in self.texts]
+
+    def answer(self, columns: tuple[str, ...] = ANSWER_COLUMNS) -> Any:
+        answer = find(self.task, columns)
+        if answer is None and find(self.task, PROMPT_COLUMNS) is None:
+            return reference_reply(self.task)
+        return answer
+
+    @property
+    def is_text(self) -> bool:
+        """Whether TRL would give strings, and not messages."""
+        return isinstance(find(self.task, PROMPT_COLUMNS), str) and not self.options.get(MESSAGES_SWITCH)
 
 
-@dataclass
-class FunctionLog:
-    """What a TRL function has logged in one call."""
-
-    metrics: dict[str, list[Any]] = field(default_factory=dict)
-    columns: dict[str, list[Any]] = field(default_factory=dict)  # [completions] each
-
-    def log_metric(self, name: str, value: float) -> None:
-        self.metrics.setdefault(name, []).append(float(value))
-
-    def log_extra(self, column: str, values: list[Any]) -> None:
-        self.columns.setdefault(column, []).extend(values)
-
-
-def trl_arguments(task: Row, text: str) -> dict[str, Any]:
-    """TRL's arguments for a batch of one. As in TRL, the completion is a list of messages if the prompt is."""
-    prompt = _trl_prompt(task)
-    completion: str | list[Message] = text
-    if not isinstance(prompt, str):
-        completion = [{"role": "assistant", "content": text}]
-    columns = {name: [value] for name, value in task.items() if name != "prompt"}
-    return {**columns, "prompts": [prompt], "completions": [completion]}
+def _trl(batch: Batch) -> dict[str, Any]:
+    arguments: dict[str, Any] = {name: batch.each(value) for name, value in batch.task.items() if name != "prompt"}
+    if batch.is_text:
+        arguments["prompts"] = batch.each(find(batch.task, PROMPT_COLUMNS))
+        arguments["completions"] = list(batch.texts)
+    else:
+        arguments["prompts"] = batch.each(prompt_of(batch.task))
+        arguments["completions"] = [[{"role": "assistant", "content": text}] for text in batch.texts]
+    if batch.ids is not None:
+        arguments["completion_ids"] = copy.deepcopy(batch.ids)
+    step = batch.group.step
+    last_step = batch.group.last_step
+    return arguments | {"trainer_state": TrainerState(step, last_step, step / max(last_step, 1))}
 
 
-def _trl_prompt(task: Row) -> str | list[Message]:
-    if task.get("prompt"):
-        return task["prompt"]
-    question = find(task, PROMPT_COLUMNS)
-    if isinstance(question, str):
-        return question
-    return prompt_of(task)
-
-
-def _answer(task: Row, columns: tuple[str, ...] = ANSWER_COLUMNS) -> Any:
-    answer = find(task, columns)
-    if answer is None and find(task, PROMPT_COLUMNS) is None:
-        return reference_reply(task)
-    return answer
-
-
-def trl_batch(completions: list[Completion], state: TrainerState, log: FunctionLog) -> dict[str, Any]:
-    arguments: dict[str, Any] = {}
-    for completion in completions:
-        one = trl_arguments(copy.deepcopy(completion.task), completion.text)
-        if completion.as_messages:
-            one["prompts"] = [copy.deepcopy(prompt_of(completion.task))]
-            one["completions"] = [[{"role": "assistant", "content": completion.text}]]
-        if completion.ids is not None:
-            one["completion_ids"] = [list(completion.ids)]
-        for name, values in one.items():
-            arguments.setdefault(name, []).extend(values)
-    return {**arguments, "trainer_state": state, "log_metric": log.log_metric, "log_extra": log.log_extra}
-
-
-def verl_arguments(task: Row, text: str) -> dict[str, Any]:
-    extra_info = task.get("extra_info")
+def _verl_batch(batch: Batch) -> dict[str, Any]:
+    extra_info = batch.task.get("extra_info")
     return {
-        "data_source": task.get("data_source"),
-        "solution_str": text,
-        "ground_truth": _answer(task),
-        "extra_info": {} if extra_info is None else extra_info,
+        "data_sources": batch.each(batch.task.get("data_source")),
+        "solution_strs": list(batch.texts),
+        "ground_truths": batch.each(batch.answer()),
+        "extra_infos": batch.each({} if extra_info is None else extra_info),
     }
 
 
-def verl_batch(completions: list[Completion]) -> dict[str, Any]:
-    """The arguments of verl's batch manager: a list of each of `verl_arguments`, under its name in the plural."""
-    arguments: dict[str, Any] = {}
-    for completion in completions:
-        for name, value in verl_arguments(copy.deepcopy(completion.task), completion.text).items():
-            arguments.setdefault(f"{name}s", []).append(value)
-    return arguments
+def _verl(batch: Batch) -> dict[str, Any]:
+    """For a batch of one reply."""
+    return {name.removesuffix("s"): value for name, (value,) in _verl_batch(batch).items()}
 
 
-def openrlhf_batch(completions: list[Completion]) -> dict[str, Any]:
-    """OpenRLHF's arguments. A query is the prompt, as the chat template rendered it, and then the reply."""
-    queries = []
-    prompts = []
-    labels = []
-    for completion in completions:
-        prompt = completion.rendered_prompt or "\n".join(map(text_of, prompt_of(completion.task)))
-        prompts.append(prompt)
-        queries.append(prompt + completion.text)
-        labels.append(copy.deepcopy(_answer(completion.task, ("label", *ANSWER_COLUMNS))))
-    return {"queries": queries, "prompts": prompts, "labels": labels}
+def _openrlhf(batch: Batch) -> dict[str, Any]:
+    """A query is the prompt, as the chat template rendered it, and then the reply."""
+    prompt = batch.group.rendered_prompt or "\n".join(map(text_of, prompt_of(batch.task)))
+    labels = batch.each(batch.answer(("label", *ANSWER_COLUMNS)))
+    return {"queries": [prompt + text for text in batch.texts], "prompts": batch.each(prompt), "labels": labels}
 
 
-# ---- One function: whose signature it has, how it is called, and what its result means ----
-
-MESSAGES_SWITCH = "as_messages"
-
-
-class SignatureStyle(Enum):
-    TRL = auto()
-    VERL = auto()
-    VERL_BATCH = auto()
-    OPENRLHF = auto()
-
-
-# The first of these arguments that a function names tells its style.
-_STYLE_BY_ARGUMENT = {
-    "completions": SignatureStyle.TRL,
-    "solution_str": SignatureStyle.VERL,
-    "solution_strs": SignatureStyle.VERL_BATCH,
-    "completion_ids": SignatureStyle.TRL,
-    "queries": SignatureStyle.OPENRLHF,
+# The first of these arguments that a function names tells whose signature it has.
+_STYLES = {
+    "completions": _trl,
+    "solution_str": _verl,
+    "solution_strs": _verl_batch,
+    "completion_ids": _trl,
+    "queries": _openrlhf,
 }
+
+# ---- One function: how it is called, and what its result means ----
 
 
 @dataclass
@@ -179,15 +117,6 @@ class Score:
     reward: Any  # None means that the row is not this function's. The rollout refuses what is not a number.
     parts: dict[str, Any] = field(default_factory=dict)  # from a dict that the function returned
     logged: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass
-class ScoringSettings:
-    """What all calls for one group share."""
-
-    options: dict[str, Any]  # from --env-kwargs
-    state: TrainerState = field(default_factory=TrainerState)
-    processes: int = 0  # from --env-processes
 
 
 class Scorer:
@@ -199,190 +128,127 @@ class Scorer:
             inner = inner.func
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
         self.is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
-
-        self.named: set[str] = set()
-        self.required: set[str] = set()
-        self.takes_any = False
-        self._read_signature(function)
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except ValueError:  # A built-in function may have no signature. It is refused for its lack of a style.
+            parameters = []
+        named = [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
+        self.named = {one.name for one in named}
+        self.required = {one.name for one in named if one.default is one.empty}
+        self._takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters)
         self.style = self._find_style()
-        self._function = MovableFunction(function, origin)
-        self._takes_one_at_a_time = self.style is SignatureStyle.VERL
+        self._function = _MovableFunction(function, origin)
 
     def takes(self, argument: str) -> bool:
-        return self.takes_any or argument in self.named
+        return argument in self.named or (self._takes_any and argument != MESSAGES_SWITCH)
 
-    def missing(self, completion: Completion, options: dict[str, Any]) -> set[str]:
-        return self.required - self._job([completion], ScoringSettings(options)).arguments.keys()
+    def missing(self, batch: Batch) -> set[str]:
+        """The arguments that it requires, and that the batch does not give."""
+        call = self._call_for(batch)
+        return self.required - {*call.arguments, *call.loggers}
 
-    async def score(self, completions: list[Completion], settings: ScoringSettings) -> list[Score | Exception]:
-        """A score for each completion. If they are scored one at a time, an error stands in for its own only."""
-        if not self._takes_one_at_a_time:
-            try:
-                return [*await self._call(completions, settings)]
-            except _WrittenForOne:
-                if not self._takes_one_at_a_time:  # Another group may have found that out meanwhile.
-                    note = f"note: {self.name} scores only one completion of a group, so it now gets one at a time."
-                    print(note, file=sys.stderr)
-                self._takes_one_at_a_time = True
+    async def score(self, batch: Batch) -> Sequence[Score | BaseException]:
+        """A score for each reply. If they are scored one at a time, an error stands in for its own only."""
+        if self.style is not _verl:
+            return await self._score(batch)
+        singles = [self._score(replace(batch, texts=[text])) for text in batch.texts]
+        results = await asyncio.gather(*singles, return_exceptions=True)
+        return [result if isinstance(result, BaseException) else result[0] for result in results]
 
-        async def score_one(completion: Completion) -> Score | Exception:
-            try:
-                (score,) = await self._call([completion], settings)
-            except Exception as error:
-                return error
-            return score
-
-        return await asyncio.gather(*map(score_one, completions))
-
-    def _read_signature(self, function: Callable[..., Any]) -> None:
-        try:
-            parameters = inspect.signature(function).parameters.values()
-        except ValueError:  # A built-in function may have no signature. It is refused for its lack of a style.
-            return
-        for parameter in parameters:
-            if parameter.kind is parameter.VAR_KEYWORD:
-                self.takes_any = True
-            elif parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                self.named.add(parameter.name)
-                if parameter.default is parameter.empty:
-                    self.required.add(parameter.name)
-
-    def _find_style(self) -> SignatureStyle:
-        for argument, style in _STYLE_BY_ARGUMENT.items():
+    def _find_style(self) -> Callable[[Batch], dict[str, Any]]:
+        for argument, style in _STYLES.items():
             if argument in self.named:
                 return style
-        if not self.takes_any:
+        if not self._takes_any:
             raise UserError(
                 f'reward function {self.name} needs an argument "completions" or "completion_ids" (TRL), '
                 '"solution_str" or "solution_strs" (verl), or "queries" (OpenRLHF). '
                 "If it makes a reward function, call it in a file, and name the result."
             )
-        if self.name == "compute_score":  # It reads all from **kwargs, and this is verl's default name.
-            return SignatureStyle.VERL
-        return SignatureStyle.TRL
+        return _verl if self.name == "compute_score" else _trl  # It reads all from **kwargs. That name is verl's.
 
-    def _job(self, completions: list[Completion], settings: ScoringSettings) -> "_Job":
-        log = FunctionLog()
-        if self.style is SignatureStyle.TRL:
-            offered = trl_batch(completions, settings.state, log)
-        elif self.style is SignatureStyle.VERL:
-            offered = verl_arguments(copy.deepcopy(completions[0].task), completions[0].text)
-        elif self.style is SignatureStyle.VERL_BATCH:
-            offered = verl_batch(completions)
-        else:
-            offered = openrlhf_batch(completions)
-            # OpenRLHF passes its arguments by place, and its users often call the third "answers".
-            if "answers" in self.named and "labels" not in self.named:
-                offered["answers"] = offered["labels"]
-        arguments = {name: value for name, value in (offered | settings.options).items() if self.takes(name)}
-        if MESSAGES_SWITCH not in self.named:
-            arguments.pop(MESSAGES_SWITCH, None)
-        return _Job(arguments, log)
+    def _call_for(self, batch: Batch) -> "_Call":
+        offered = self.style(batch)
+        if self.style is _openrlhf and "answers" in self.named:  # OpenRLHF passes its labels by place.
+            offered["answers"] = offered["labels"]
+        arguments = {name: value for name, value in (offered | batch.options).items() if self.takes(name)}
+        return _Call(
+            arguments, [name for name in ("log_metric", "log_extra") if self.style is _trl and self.takes(name)]
+        )
 
-    async def _call(self, completions: list[Completion], settings: ScoringSettings) -> list[Score]:
-        count = len(completions)
-        make_job = partial(self._job, completions, settings)
+    async def _score(self, batch: Batch) -> list[Score]:
         try:
-            outcome: _Outcome = await self._function.run(make_job, settings.processes)
+            result, logs = await self._function.run(partial(self._call_for, batch), batch.group.env_processes)
         except Exception as error:
-            if count > 1 and "too many values to unpack (expected 1" in str(error):
-                raise _WrittenForOne from None
-            if self._may_want_messages(error, completions[0]):
+            reads_messages = "string ind" in str(error) or "'str' object" in str(error)
+            if self.style is _trl and batch.is_text and reads_messages:
                 raise TypeError(
                     f"{error}\n{self.name} got strings, since the row's prompt is one. If it reads messages, "
                     f"""pass --env-kwargs '{{"{MESSAGES_SWITCH}": true}}'."""
                 ) from error
             raise
-
-        if self.style is SignatureStyle.VERL:
-            return [self._one_score(outcome.result)]
-        if self.style is SignatureStyle.OPENRLHF:
-            return self._openrlhf_scores(outcome.result, count)
-        scores = [self._one_score(value) for value in self._one_for_each(outcome.result, count)]
-        for name, values in outcome.log.metrics.items():
-            _log_on_each(scores, name, statistics.fmean(values))
-        for name, values in outcome.log.columns.items():
-            _log_on_each(scores, name, values)
-        return scores
-
-    def _may_want_messages(self, error: Exception, completion: Completion) -> bool:
-        if self.style is not SignatureStyle.TRL:
-            return False
-        (given,) = trl_batch([completion], TrainerState(), FunctionLog())["completions"]
-        if not isinstance(given, str):
-            return False
-        if isinstance(error, TypeError | AttributeError | IndexError | WorkerError):
-            return any(sign in str(error) for sign in ("string ind", "'str' object"))
-        return False
-
-    def _one_for_each(self, result: Any, count: int) -> list[Any]:
+        if self.style is _verl:
+            result = [result]
+        if self.style is _openrlhf:
+            result, logs = self._read_openrlhf(result)
+        count = len(batch.texts)
         if not isinstance(result, list):
             raise UserError(f"{self.name} must return a list with a reward for each completion, not {result!r:.80}.")
-        if len(result) == 1 and count > 1:
-            raise _WrittenForOne
         if len(result) != count:
             raise UserError(f"{self.name} returned {len(result)} rewards for {count} completions. Return one for each.")
-        return result
+        scores = [self._one_score(value) for value in result]
+        for name, values in logs.items():
+            for score, value in zip(scores, _for_each(values, count), strict=False):
+                score.logged[name] = value
+        return scores
+
+    def _read_openrlhf(self, result: Any) -> tuple[Any, dict[str, Any]]:
+        """Its rewards, and what else it logs."""
+        if not isinstance(result, dict):
+            result = {"rewards": result}
+        if "rewards" not in result:
+            raise UserError(f'{self.name} returned a dict with no "rewards" (found: {", ".join(map(str, result))}).')
+        logs = {} if result.get("scores") is None else {"score": result["scores"]}
+        return _for_each(result["rewards"], 1), logs | (result.get("extra_logs") or {})
 
     def _one_score(self, value: Any) -> Score:
         if isinstance(value, dict):
             if "score" not in value:
                 raise UserError(f'{self.name} returned a dict with no "score" (found: {", ".join(map(str, value))}).')
             return Score(value["score"], parts=value)
-        if self.style is SignatureStyle.TRL and isinstance(value, float) and math.isnan(value):
+        if self.style is _trl and isinstance(value, float) and math.isnan(value):
             return Score(None)  # TRL turns None into NaN, and so treats both alike.
         return Score(value)
 
-    def _openrlhf_scores(self, result: Any, count: int) -> list[Score]:
-        if not isinstance(result, dict):
-            result = {"rewards": result}
-        if "rewards" not in result:
-            raise UserError(f'{self.name} returned a dict with no "rewards" (found: {", ".join(map(str, result))}).')
-        rewards = result["rewards"]
-        if isinstance(rewards, numbers.Number):  # Its newer versions pass one query at a time.
-            rewards = [rewards]
-        scores = [Score(reward) for reward in self._one_for_each(rewards, count)]
-        if result.get("scores") is not None:
-            _log_on_each(scores, "score", result["scores"])
-        for name, values in (result.get("extra_logs") or {}).items():
-            _log_on_each(scores, name, values)
-        return scores
 
-
-def _log_on_each(scores: list[Score], name: str, values: Any) -> None:
-    """Log a value on each score. `values` has one for each completion, or one for them all."""
+def _for_each(values: Any, count: int) -> list[Any]:
+    """`values` has one for each reply, or one for them all."""
     if not isinstance(values, list):
         values = [values]
-    if len(values) == 1:
-        values = values * len(scores)
-    for score, value in zip(scores, values, strict=False):
-        score.logged[name] = value
-
-
-class _WrittenForOne(Exception):
-    """The function takes a list, but was written for a list of one."""
+    return values * count if len(values) == 1 else values
 
 
 @dataclass
-class _Outcome:
-    result: Any
-    log: FunctionLog
-
-
-@dataclass
-class _Job:
-    """One call. In a worker it is a copy, so its log travels back with its result."""
+class _Call:
+    """One call. It may travel to a worker process, so what the function logs comes back with its result."""
 
     arguments: dict[str, Any]
-    log: FunctionLog
+    loggers: list[str]  # which of TRL's two it takes
 
-    def __call__(self, function: Callable[..., Any]) -> _Outcome | Awaitable[_Outcome]:
-        return then(function(**self.arguments), self._outcome)
+    def __call__(self, function: Callable[..., Any]) -> Any:
+        metrics: dict[str, list[float]] = {}
+        columns: dict[str, list[Any]] = {}
+        loggers = {
+            "log_metric": lambda name, value: metrics.setdefault(name, []).append(float(value)),
+            "log_extra": lambda column, values: columns.setdefault(column, []).extend(values),
+        }
 
-    def _outcome(self, result: Any) -> _Outcome:
-        result = _plain(result)
-        self.log.columns = _plain(self.log.columns)
-        return _Outcome(result, self.log)
+        def with_logs(result: Any) -> tuple[Any, dict[str, Any]]:
+            return _plain(result), {name: statistics.fmean(values) for name, values in metrics.items()} | _plain(
+                columns
+            )
+
+        return then(function(**self.arguments | {name: loggers[name] for name in self.loggers}), with_logs)
 
 
 def _plain(value: Any) -> Any:
@@ -396,26 +262,85 @@ def _plain(value: Any) -> Any:
     return value
 
 
+# ---- A function may set an alarm, as math-verify does, which Python allows only on a main thread ----
+#
+# A function runs on a thread of this process until it is caught trying. That call is given up, and it and all later
+# ones run in a worker process. So a function that never tries keeps its state, its models and its connections.
+
+FunctionJob = Callable[[Callable[..., Any]], Any]  # It is given the function, and calls it. It may be pickled.
+
+
+class _MovableFunction:
+    """A reward function, which runs on a thread until it is caught setting an alarm, and then in workers."""
+
+    def __init__(self, function: Callable[..., Any], origin: FunctionOrigin | None) -> None:
+        watch_for_alarms()
+        self._function = function
+        self._origin = origin
+        self._needs_worker = False
+
+    async def run(self, make_job: Callable[[], FunctionJob], processes: int = 0) -> Any:
+        """The job's result. `make_job` is called for each try, since one that was given up may have changed it.
+
+        `processes` is --env-processes. Any value but 0 asks for a worker from the start.
+        """
+        if processes == 0 and not self._needs_worker:
+            tried_alarm = threading.Event()
+            token = alarm_watch.set(tried_alarm)
+            try:
+                result = await call_from_async(make_job(), self._function)
+                if not tried_alarm.is_set():  # A bare `except:` swallows even _NotOnMainThread.
+                    return result
+            except BaseException:
+                if not tried_alarm.is_set():
+                    raise
+            finally:
+                alarm_watch.reset(token)
+            self._needs_worker = True
+        origin = self._origin or _origin_of(self._function)
+        pool = pool_for(import_source, origin.source, processes)
+        return await call_from_async(pool.call, _run_in_worker, origin, make_job())
+
+
+def _origin_of(function: Callable[..., Any]) -> FunctionOrigin:
+    """Where a worker finds a function that a program has passed to `reward_function_env` itself."""
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    if module and module.__name__ != "__main__":
+        is_run_by_path = module.__name__.startswith(("user_env_", "user_package_"))
+        source = inspect.getfile(module) if is_run_by_path else module.__name__
+        for attribute, value in list(vars(module).items()):
+            if value is function:
+                return FunctionOrigin(source, attribute)
+    raise UserError(
+        f"{function!r:.80} needs a worker process, as for an alarm, and a worker cannot import it. "
+        "Give it a name at the top level of a file, and load it as file.py:name."
+    )
+
+
+def _run_in_worker(origin: FunctionOrigin, job: FunctionJob) -> Any:
+    return job(origin.find())
+
+
 # ---- The env ----
 
-_ANSWER_ARGUMENTS = {SignatureStyle.VERL: "ground_truth", SignatureStyle.VERL_BATCH: "ground_truths"}
+_ANSWER_ARGUMENTS: dict[Any, str] = {_verl: "ground_truth", _verl_batch: "ground_truths"}
 
 
 def reward_function_env(function: Callable[..., Any] | Sequence[Callable[..., Any]]) -> type[Env]:
     """An env class that scores replies with a function, or a list of them. --env-kwargs go to each that takes them."""
     functions = function if isinstance(function, list | tuple) else [function]
     scorers = [Scorer(each) for each in functions]  # type: ignore[arg-type]
-    return env_of_scorers(scorers)
+    return _env_of_scorers(scorers)
 
 
-def env_of_scorers(given: list[Scorer]) -> type[Env]:
+def _env_of_scorers(given: list[Scorer]) -> type[Env]:
     if not given:
         raise UserError("the list of reward functions is empty.")
 
     class RewardFunction(_RewardFunctions):
         scorers = given
         # verl's single signature needs no group. Scored in `step`, a reply that hangs it costs only its own episode.
-        needs_group = len(given) > 1 or given[0].style is not SignatureStyle.VERL
+        needs_group = len(given) > 1 or given[0].style is not _verl
         own_process = False if needs_group else None  # Its `step` then does nothing that would need a worker.
 
     RewardFunction.__name__ = "+".join(scorer.name for scorer in given)
@@ -433,7 +358,7 @@ def env_of_origins(origins: list[FunctionOrigin]) -> type[Env]:
                 "For a reward model, pass --reward-model."
             )
         scorers.append(Scorer(function, origin))
-    return env_of_scorers(scorers)
+    return _env_of_scorers(scorers)
 
 
 class _RewardFunctions(Env):
@@ -453,20 +378,13 @@ class _RewardFunctions(Env):
         check_prompt(task, used={name for scorer in cls.scorers for name in scorer.named})
         prompt_of(task)  # This checks the images and other media too, even in a column that a function names.
         # verl's rows may leave it empty, but a row with no such column would score 0 in silence.
-        needs_answer = any(_ANSWER_ARGUMENTS.get(scorer.style) in scorer.required for scorer in cls.scorers)
+        needs_answer = any(_ANSWER_ARGUMENTS.get(scorer.style, "") in scorer.required for scorer in cls.scorers)
         has_answer_column = any(column.partition(".")[0] in task for column in ANSWER_COLUMNS)
         if needs_answer and not has_answer_column:
             answer_of(task)  # It raises the error that lists the columns.
-        may_add_arguments = vars(cls).keys() & {"__init__", "check"} or cls._has_own_methods()  # as a subclass can
-        if not may_add_arguments:
-            cls._check_columns(task, options)
-
-    @classmethod
-    def _check_columns(cls, task: Row, options: dict[str, Any]) -> None:
-        """Refuse a row without a column that a function requires, unless --env-kwargs give that argument."""
-        names_only = Completion(dict.fromkeys(task) | {"prompt": "?"}, "", ids=[])  # The cells need not be copied.
         for scorer in cls.scorers:
-            if missing := scorer.missing(names_only, options):
+            # The cells need not be copied to learn which arguments they give.
+            if missing := scorer.missing(Batch(dict.fromkeys(task) | {"prompt": "?"}, [""], [[]], options)):
                 raise UserError(
                     f"{scorer.name} needs a column {', '.join(sorted(missing))} (found: {', '.join(task)}). "
                     "Add the column, give the argument a default, or pass it in --env-kwargs."
@@ -474,97 +392,61 @@ class _RewardFunctions(Env):
 
     @classmethod
     def check_reward_weights(cls, weights: Sequence[float]) -> None:
-        if cls._has_own_methods():
-            raise UserError(f"{cls.__name__} has its own reset() or step(), so --reward-weights cannot reach it.")
         if len(weights) != len(cls.scorers):
             names = ", ".join(scorer.name for scorer in cls.scorers)
             raise UserError(f"--reward-weights has {len(weights)} numbers. Give one for each of: {names}.")
 
     def reset(self, task: Row) -> list[Message]:
         self.task = task
-        self._check_columns(task, self.options)
         return prompt_of(task)
 
     async def step(self, reply: Reply) -> Step:
-        is_in_own_worker = self.own_process and tools.in_worker
-        if self._scores_in_groups() and (is_in_own_worker or is_stepped_by_rollout(self)):
-            return Step(done=True)
-
-        for scorer in self.scorers:
-            if "completion_ids" in scorer.required:
-                raise UserError(f'{scorer.name} needs "completion_ids", which only a rollout\'s own step() can give.')
-        (step,) = await self._score(
-            [self._completion(self.task, reply.text)], ScoringSettings(self.options), weights=None
-        )
-        if isinstance(step, Exception):
+        if self.needs_group and is_stepped_by_rollout(self):
+            return Step(done=True)  # `score_group` follows.
+        if any("completion_ids" in scorer.required for scorer in self.scorers):
+            raise UserError(
+                f'{type(self).__name__} needs "completion_ids", which only a rollout\'s own step() can give.'
+            )
+        (step,) = await self._steps(Batch(self.task, [reply.text], None, self.options))
+        if isinstance(step, BaseException):
             raise step
         return step
 
     @classmethod
     async def score_group(  # type: ignore[override]
         cls, task: Row, episodes: list[Episode], /, group: GroupInfo, **options: Any
-    ) -> list[Any] | None:
-        if not cls._scores_in_groups():  # `step` has given the rewards, with a weight of 1.
-            if not group.reward_weights:
-                return None
-            return [episode.reward * (group.reward_weights[0] - 1) for episode in episodes]
-
-        env = env_for_group(cls, options, group)
-        completions = []
-        for episode, replies in zip(episodes, group.replies, strict=True):
-            completion = env._completion(task, replies[-1].text, episode.turns[-1].sampled_ids)
-            completion.rendered_prompt = group.rendered_prompt
-            completions.append(completion)
-        epoch = group.step / group.last_step if group.last_step else 0
-        state = TrainerState(global_step=group.step, max_steps=group.last_step, epoch=epoch)
-        processes = group.env_processes
-        if cls.own_process and processes == 0:
-            processes = -1
-        return await env._score(completions, ScoringSettings(env.options, state, processes), group.reward_weights)
-
-    @classmethod
-    def _has_own_methods(cls) -> bool:
-        """Whether a subclass has its own `reset` or `step`. No group would see what they do to a task or reward."""
-        return cls.reset is not _RewardFunctions.reset or cls.step is not _RewardFunctions.step
-
-    @classmethod
-    def _scores_in_groups(cls) -> bool:
-        return cls.needs_group and not cls._has_own_methods()
+    ) -> list[Any]:
+        if not cls.needs_group:  # `step` has given the rewards, with a weight of 1.
+            (weight,) = group.reward_weights or [1]
+            return [episode.reward * (weight - 1) for episode in episodes]
+        texts = [replies[-1].text for replies in group.replies]
+        ids = [episode.turns[-1].sampled_ids for episode in episodes]
+        return await cls._steps(Batch(task, texts, ids, options, group))
 
     def _is_used(self, option: str) -> bool:
-        if option == MESSAGES_SWITCH and any(scorer.style is SignatureStyle.TRL for scorer in self.scorers):
+        if option == MESSAGES_SWITCH and any(scorer.style is _trl for scorer in self.scorers):
             return True
         return any(scorer.takes(option) for scorer in self.scorers)
 
-    def _completion(self, task: Row, text: str, ids: list[int] | None = None) -> Completion:
-        return Completion(task, text, ids, as_messages=bool(self.options.get(MESSAGES_SWITCH)))
+    @classmethod
+    async def _steps(cls, batch: Batch) -> list[Step | BaseException]:
+        """A step for each reply. As in TRL, sync functions run in order, and then the async ones together."""
+        scores = {scorer: await scorer.score(batch) for scorer in cls.scorers if not scorer.is_async}
+        waiting = [scorer for scorer in cls.scorers if scorer.is_async]
+        scores |= zip(waiting, await asyncio.gather(*(scorer.score(batch) for scorer in waiting)), strict=True)
 
-    async def _score(
-        self, completions: list[Completion], settings: ScoringSettings, weights: Sequence[float] | None
-    ) -> list[Step | Exception]:
-        """A step for each completion. As in TRL, sync functions run in order, and then the async ones together."""
-        scores = {}  # [completions] for each scorer
-        for scorer in self.scorers:
-            if not scorer.is_async:
-                scores[scorer] = await scorer.score(completions, settings)
-        waiting = [scorer for scorer in self.scorers if scorer.is_async]
-        results = await asyncio.gather(*(scorer.score(completions, settings) for scorer in waiting))
-        scores.update(zip(waiting, results, strict=True))
-
-        names = _distinct_names(self.scorers)
-        steps = []
-        for index in range(len(completions)):
-            by_name = {name: scores[scorer][index] for name, scorer in zip(names, self.scorers, strict=True)}
-            steps.append(_weighted_sum(by_name, weights or [1.0] * len(names)))
-        return steps
+        names = _distinct_names(cls.scorers)
+        weights = batch.group.reward_weights or [1.0] * len(names)
+        by_reply = zip(*(scores[scorer] for scorer in cls.scorers), strict=True)
+        return [_weighted_sum(dict(zip(names, of_reply, strict=True)), weights) for of_reply in by_reply]
 
 
-def _weighted_sum(scores: dict[str, Score | Exception], weights: Sequence[float]) -> Step | Exception:
+def _weighted_sum(scores: dict[str, Score | BaseException], weights: Sequence[float]) -> Step | BaseException:
     """One completion's reward, from the score that each function gave it."""
     terms = []
     metrics: dict[str, Any] = {}
     for (name, score), weight in zip(scores.items(), weights, strict=True):
-        if isinstance(score, Exception):
+        if isinstance(score, BaseException):
             return score
         metrics |= score.logged
         if score.reward is None:

@@ -28,6 +28,7 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
+from verbatim.compact import ID_BYTES, from_rows, to_bytes, to_rows
 
 import train_grpo
 from chat_template import ChatTemplate
@@ -36,7 +37,6 @@ from episode import Episode
 from rollout import Job, RolloutConfig, collect
 from update import Objective
 from verbatim.check import Stamp, hash_ids
-from verbatim.compact import ID_BYTES, from_rows, to_bytes, to_rows
 from verbatim.data.tasks import Task
 from verbatim.hardware import host_peak_gib, keep_freed_memory
 from verbatim.run.log import RunLog, timed
@@ -194,7 +194,7 @@ def _as_of_rank(episode: Episode, rank: int) -> Episode:
     rows[0] = (kept, to_bytes([rank]) + added[ID_BYTES:], *rest)  # type: ignore[assignment]
     turns = from_rows(rows, type(episode.turns[0]))
     for turn in turns:
-        prompt = np.frombuffer(turn.compact_ids().prompt(), np.uint32)
+        prompt = np.frombuffer(turn.ids.prompt(), np.uint32)
         turn.stamp = str(replace(Stamp.parse(turn.stamp), prompt_hash=hash_ids(prompt)))
     return replace(episode, group=episode.group + rank, turns=turns)
 
@@ -246,7 +246,7 @@ def _measure_here(workload: Workload, episode_count: int) -> Result:
     return Result(
         episodes=len(episodes),
         sampled_tokens=int(metrics["tokens/sampled"]),
-        longest_context=max(episode.turns[-1].compact_ids().length for episode in episodes),
+        longest_context=max(episode.turns[-1].ids.length for episode in episodes),
         rollout_seconds=rollout_seconds,
         outside_seconds=sum(phases.values()),
         phases=phases,

@@ -36,7 +36,7 @@ def _group(template: ChatTemplate, task: dict[str, Any]) -> list[Episode]:
     episodes = []
     for index in range(_GROUP_SIZE):
         reply = [100 + index, *ids(_REPLY_TOKENS - 1)]
-        episodes.append(Episode(0, turns=[Turn(prompt, reply, [0.0] * len(reply), images=prompt.images)]))
+        episodes.append(Episode(0, turns=[Turn.of(prompt, reply, [0.0] * len(reply), images=prompt.images)]))
     return episodes
 
 

@@ -47,7 +47,7 @@ def ids(count: int) -> list[int]:
 
 
 def turn(prompt: list[int], reply: list[int]) -> Turn:
-    return Turn(prompt, reply, [0.0] * len(reply))
+    return Turn.of(prompt, reply, [0.0] * len(reply))
 
 
 def one_turn(shared: bool) -> list[Episode]:

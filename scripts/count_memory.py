@@ -189,8 +189,8 @@ def fullest_turns(micro_batch_tokens: int, context: int, micro_batches: int) -> 
     turns = []
     for tree in range(micro_batches):
         trunk = [tree] * (context - branch)
-        turns.append(Turn([tree], [*trunk[1:], *[100] * branch]))
-        turns += [Turn(trunk, [101 + number] * branch) for number in range(_BRANCHES - 1) if branch]
+        turns.append(Turn.of([tree], [*trunk[1:], *[100] * branch]))
+        turns += [Turn.of(trunk, [101 + number] * branch) for number in range(_BRANCHES - 1) if branch]
     starts = [0]
     for turn in turns:
         starts.append(starts[-1] + turn.sampled_count)

@@ -16,7 +16,7 @@ def rollouts(*episodes, observation=1, **options):
     """Each episode is (group, [(sampled tokens, reward) for each turn])."""
     batch = TokenBatch(
         [
-            Episode(group, turns=[Turn([1] * observation, [2] * n, reward=r) for n, r in turns])
+            Episode(group, turns=[Turn.of([1] * observation, [2] * n, reward=r) for n, r in turns])
             for group, turns in episodes
         ]
     )

@@ -261,7 +261,7 @@ def test_a_generation_prompt_may_open_the_think_block():
     template = custom(CHATML.replace('"<|im_start|>assistant\\n"', '"<|im_start|>assistant\\n<think>\\n"'))
     prompt = template.prompt([{"role": "user", "content": "Hi"}])
     for sampled, expected in {"Hmm.\n</think>Yes.": ("Hmm.", "Yes."), "Hmm, and": ("Hmm, and", "")}.items():
-        reply, message = template.parse(Turn(prompt, template.codec.encode(sampled)))
+        reply, message = template.parse(Turn.of(prompt, template.codec.encode(sampled)))
         assert (reply.text, reply.reasoning, reply.content) == (sampled, *expected)
         assert message["content"] == f"<think>\n{sampled}"
 

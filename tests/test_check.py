@@ -132,7 +132,7 @@ def test_a_mistake_in_packing_is_found(tensor):
 
 
 def hand_built(model, count):
-    turns = [Turn([5, 6, 7 + index % 300], [8, 9, 10, 11, 12, 13]) for index in range(count)]
+    turns = [Turn.of([5, 6, 7 + index % 300], [8, 9, 10, 11, 12, 13]) for index in range(count)]
     for turn in turns:
         turn.logprobs = plain_logprobs(model, turn).tolist()
     return [Episode(index // 2, turns=[turn]) for index, turn in enumerate(turns)]

@@ -312,7 +312,7 @@ def test_an_evaluation_gains_nothing_by_its_failures(rewards, best, tiny_model, 
     scores = iter([rewards[0], *rewards])
 
     def evaluate(collector):
-        turns = [[] if reward is None else [Turn([1], [2], reward=reward)] for reward in next(scores)]
+        turns = [[] if reward is None else [Turn.of([1], [2], reward=reward)] for reward in next(scores)]
         return [], summarise_evaluation([Episode(group, turns=own) for group, own in enumerate(turns)], 1, 1.0)
 
     monkeypatch.setattr(rollout.Collector, "evaluate", evaluate)

@@ -29,7 +29,7 @@ from update import Objective, Optimizer, update_policy
 from verbatim.training.policy import Policy
 from verbatim.training.sharding import ModelConfig
 from verbatim.user_error import UserError
-from verbatim.workers.results import checked_step
+from verbatim.workers.calls import checked_step
 
 PAGE = (ROOT / "docs" / "forking.md").read_text()
 CODE = dict(re.findall(r"```python\n# (\S+)\n(.*?)```", PAGE, re.DOTALL))

@@ -131,7 +131,7 @@ def test_losses_and_gradients_agree_with_trl(trl_options, objective):
     inputs |= dict(old_per_token_logps=old, ref_per_token_logps=reference, num_items_in_batch=lengths.sum())
     expected = GRPOTrainer._compute_loss(trainer, None, inputs)
 
-    batch = TokenBatch([Episode(0, turns=[Turn([1], [2] * length)]) for length in lengths])
+    batch = TokenBatch([Episode(0, turns=[Turn.of([1], [2] * length)]) for length in lengths])
     columns = dict(weights=token_weights(batch, batch.everything, objective), advantages=advantages[batch.episode])
     columns |= dict(episode_log_ratio=(((logprobs.detach() - old) * mask).sum(1) / lengths)[batch.episode])
     columns |= dict(old=old[mask], sampler=old[mask], reference=reference[mask])

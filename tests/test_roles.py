@@ -22,7 +22,7 @@ from update import Objective
 from verbatim.data.supervised import Conversations
 from verbatim.run.metrics import is_tied, summarise
 from verbatim.user_error import UserError
-from verbatim.workers.results import add_late_reward
+from verbatim.workers.calls import add_late_reward
 
 DUEL = ["--env", f"{ROOT}/tests/helpers/role_envs.py:Duel", "--max-turns", 5]
 
@@ -112,7 +112,9 @@ def test_each_estimator_sees_a_role_as_it_would_see_an_episode_of_its_own(name, 
     for episode in games:
         for number, role in enumerate("ab"):
             turns = [
-                Turn(t.prompt_ids, t.sampled_ids, t.logprobs, reward=t.reward) for t in episode.turns if t.role == role
+                Turn.of(t.prompt_ids, t.sampled_ids, t.logprobs, reward=t.reward)
+                for t in episode.turns
+                if t.role == role
             ]
             apart += [Episode(2 * episode.group + number, turns=turns)] if turns else []
     torch.testing.assert_close(advantages_of(games), advantages_of(apart), atol=0, rtol=0)

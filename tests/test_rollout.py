@@ -3,12 +3,12 @@
 import asyncio
 import math
 import threading
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
-from scripted import Observes, ScriptedEngine, play, play_all
+from scripted import Observes, ScriptedEngine, make_sampler, play, play_all
 from tiny import make_tokenizer
 
 import rollout
@@ -17,7 +17,8 @@ from envs import Env, Limits, Step
 from episode import Episode, Request
 from verbatim.data.tasks import Task
 from verbatim.run.metrics import summarise, summarise_evaluation
-from verbatim.sampling.scheduler import Scheduler
+from verbatim.sampling.conversation import Group
+from verbatim.user_error import Interrupted
 
 PATIENCE = 20  # seconds; reached only if a test is about to fail
 
@@ -78,7 +79,7 @@ def test_hundreds_of_sync_envs_can_wait_at_once():
 def test_batched_adds_a_barrier_and_changes_nothing_else():
     rows = [{"step": lambda turn, last=last: Step(1.0, done=turn == last)} for last in (3, 1, 9, 2)]
     batched, engine = play_all(Does, rows, batched=True)
-    assert [list(batch) for batch in engine.batches] == [[0, 1, 2, 3], [0, 2, 3], [0, 2], [2]]
+    assert [len(batch) for batch in engine.batches] == [4, 3, 2, 1]
     assert [episode.stop_reason for episode in batched] == ["done", "done", "max_turns", "done"]
     assert batched == play_all(Does, rows)[0]
     assert len({request.seed for batch in engine.batches for request in batch.values()}) == 10
@@ -153,11 +154,15 @@ def test_a_hung_env_times_out_and_is_still_closed(is_async):
 
 
 def test_an_abandoned_rollout_closes_its_envs():
-    template, stepped = ChatTemplate(make_tokenizer()), threading.Event()
-    job = rollout.Job(Task("test", Does, {"name": "a", "step": lambda turn: Step(done=bool(stepped.set()))}), 0, ())
-    with pytest.raises(rollout.Interrupted):
-        engine, config = ScriptedEngine(template, ["ok"]), rollout.RolloutConfig()
-        rollout.collect([job], engine, template, config, interrupted=stepped.is_set)
+    template = ChatTemplate(make_tokenizer())
+    engine = ScriptedEngine(template, ["ok"])
+
+    def signals(turn):
+        engine.ranks.signal = 15
+        threading.Event().wait(PATIENCE)
+
+    with closing(make_sampler(engine, template)) as sampler, pytest.raises(Interrupted):
+        sampler.play([Group(Task("test", Does, {"name": "a", "step": signals}), (), 1)])
     assert Does.closed == ["a"]
 
 
@@ -180,39 +185,40 @@ def test_tools_that_cannot_be_read_are_an_envs_failure():
     assert "not JSON serializable" in play(Observes(tools=[{"name": "a", "parameters": {1}}])).error
 
 
-def test_a_scheduler_gives_whole_groups_and_takes_more_while_others_run():
+def test_a_sampler_gives_whole_groups_and_takes_more_while_others_run():
     template, release = ChatTemplate(make_tokenizer()), threading.Event()
-    scheduler = Scheduler(ScriptedEngine(template, ["ok"]), env_timeout=PATIENCE, batched=False)
-    start_play = partial(rollout.play_and_close, template=template, config=rollout.RolloutConfig())
     quick = Task("test", Does, {"step": lambda turn: Step(1.0, done=True)})
     slow = Task("test", Does, {"step": lambda turn: Step(2.0 * release.wait(PATIENCE), done=True)})
+    with closing(make_sampler(ScriptedEngine(template, ["ok"]), template)) as sampler:
 
-    def next_groups():
-        while not (groups := scheduler.poll()):
-            pass
-        return [[(episode.group, episode.reward) for episode in group] for group in groups]
+        def next_group():
+            return [episode.reward for episode in sampler.take(1, max_staleness=1)]
 
-    scheduler.add([rollout.Job(slow, 0, ()), rollout.Job(quick, 0, ()), rollout.Job(quick, 1, ())], start_play)
-    assert next_groups() == [[(1, 1)]]
-    scheduler.add([rollout.Job(quick, 2, ())], start_play)
-    assert next_groups() == [[(2, 1)]]
-    release.set()
-    assert next_groups() == [[(0, 2), (0, 1)]]
-    assert not scheduler.busy
+        sampler.start([Group(slow, (0,), 2), Group(quick, (1,), 1)])
+        assert next_group() == [1]
+        sampler.start([Group(quick, (2,), 3)])
+        assert next_group() == [1, 1, 1]
+        release.set()
+        assert next_group() == [2, 2]
+        assert sampler.in_flight == []
 
 
-def test_an_episode_can_wait_for_several_requests_at_once():
-    def fans_out(job, episode, worker):
-        episode.turns += yield [Request([job.group, branch], 5, seed=0) for branch in range(3)]
-        episode.turns += yield []
+def test_an_episode_can_wait_for_several_requests_at_once(monkeypatch):
+    async def fans_out(episode, task, key, env, sampler, rules):
+        requests = [Request([key[-2], branch], 5, seed=0) for branch in range(3)]
+        episode.turns += await asyncio.gather(*(sampler.sample(request, key) for request in requests))
 
-    engine = ScriptedEngine(ChatTemplate(make_tokenizer()), ["ok"])
-    scheduler = Scheduler(engine, env_timeout=PATIENCE, batched=False)
-    episodes = scheduler.add([rollout.Job(Task("test", Does, {}), group, ()) for group in (7, 8)], fans_out)
-    while scheduler.busy:
-        scheduler.poll()
+    monkeypatch.setattr(rollout, "play", fans_out)
+    episodes, engine = play_all(Does, [{}, {}], batched=True)
     assert [len(batch) for batch in engine.batches] == [6]
-    assert [turn.prompt_ids for turn in episodes[1].turns] == [[8, 0], [8, 1], [8, 2]]
+    assert [turn.prompt_ids for turn in episodes[1].turns] == [[1, 0], [1, 1], [1, 2]]
+
+
+def test_a_rollout_can_be_played_inside_a_notebooks_event_loop():
+    async def cell():
+        return play(Observes("Again")).reward
+
+    assert asyncio.run(cell()) == 2
 
 
 def test_an_env_cannot_change_the_task_of_its_group():

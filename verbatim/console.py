@@ -3,9 +3,10 @@
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -40,20 +41,29 @@ _BAR_SECONDS = 0.5
 _LINE_SECONDS = 60.0
 
 
-class Progress:
-    """How far a `Scheduler`'s rollout has come: a bar on a terminal, and an occasional line in a log file.
+class RolloutCounts(NamedTuple):
+    """Counts of episodes, and of sampled tokens. `done` and `tokens` count from the start of the run."""
 
-    Call `update` after each poll. It counts this rank's own episodes, and only rank 0 shows it.
+    done: int
+    running: int
+    queued: int
+    tokens: int
+
+
+class Progress:
+    """How far a rollout has come: a bar on a terminal, and an occasional line in a log file.
+
+    Call `update` after each step of the engine. It counts this rank's own episodes, and only rank 0 shows it.
     """
 
-    def __init__(self, scheduler: Any, engine_count: int = 1) -> None:
-        self._scheduler = scheduler
+    def __init__(self, count: Callable[[], RolloutCounts], engine_count: int = 1) -> None:
+        self._count = count
         self._title = "rollout" if engine_count == 1 else f"rollout, engine 1 of {engine_count}"
         self._is_shown = os.environ.get("RANK", "0") == "0"
         self._is_terminal = sys.stderr.isatty()
         self._bar: Any = None
         self._start = self._last_shown = time.monotonic()
-        self._before = scheduler.counts()
+        self._before = count()
 
     def __enter__(self) -> "Progress":
         return self
@@ -70,7 +80,7 @@ class Progress:
         self._last_shown = now
         if is_debugging():
             return  # The bar would write over the debugger's prompt.
-        counts = self._scheduler.counts()
+        counts = self._count()
         done = counts.done - self._before.done
         rate = max(0, counts.tokens - self._before.tokens) / (now - self._start)
         text = f"{self._title}: {done} done, {counts.running} running, {counts.queued} queued, {rate:,.0f} tokens/s"

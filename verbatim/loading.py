@@ -4,6 +4,7 @@ import _signal
 import ast
 import importlib
 import importlib.util
+import inspect
 import os
 import signal
 import sys
@@ -81,6 +82,16 @@ def load(name: str) -> type[Env]:
 def name_of(env_class: object) -> str | None:
     """The name under which another process can load a class that `load` has read from a file."""
     return _names.get(env_class)
+
+
+def accepted(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those of `kwargs` that `function` takes."""
+    if not kwargs:
+        return {}
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return dict(kwargs)
+    return {key: value for key, value in kwargs.items() if key in parameters}
 
 
 def _load_from(source: str, attributes: str) -> type[Env]:
@@ -264,7 +275,7 @@ alarm_watch: ContextVar[threading.Event | None] = ContextVar("tried_alarm", defa
 
 @cache
 def watch_for_alarms() -> None:
-    """Wrap the functions that set an alarm. Outside `MovableFunction.run`, they act as they always do.
+    """Wrap the functions that set an alarm. Unless `alarm_watch` is set, they act as they always do.
 
     `signal.signal` looks up `_signal.signal` at each call, so an earlier `from signal import signal` is caught too.
     The timers are watched for code that set its handler at import: their alarm would go off in the trainer's loop.

@@ -1,9 +1,11 @@
 """The processes of a job, and the few things they tell each other. Plain `python` is a job of one rank."""
 
+import gc
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from types import FrameType
@@ -24,9 +26,21 @@ _ARRIVAL_LIMIT = timedelta(seconds=15)
 
 
 @cache
-def _host_group(world: Any, purpose: str) -> Any:
+def _host_group(world: Any, purpose: str, stride: int = 1) -> Any:
     """A group keeps its threads for good, so a program that makes many runs gets the same one for each."""
-    return dist.new_group(backend="gloo", timeout=WAIT_LIMIT)
+    return dist.new_group(list(range(0, world.size(), stride)), backend="gloo", timeout=WAIT_LIMIT)
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """A step's turns are so many objects that making them would set off several searches of the whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Ranks:
@@ -60,6 +74,7 @@ class Ranks:
         self.engine_count = self.count // tensor_parallel
         self.is_main = self.rank == 0
         self.is_leader = self.rank % tensor_parallel == 0
+        self.leaders = _host_group(dist.group.WORLD, "leaders", tensor_parallel)
         if tensor_parallel > 1:
             self.engine_group, _ = dist.new_subgroups(tensor_parallel, backend="gloo", timeout=WAIT_LIMIT)
         self.signal = 0  # a signal that asked this rank to stop
@@ -85,7 +100,8 @@ class Ranks:
         """Every rank's value, on every rank."""
         values: list[Any] = [value] * self.count
         if self.count > 1:
-            dist.all_gather_object(values, value, group=self.host_group)
+            with without_garbage_collection():
+                dist.all_gather_object(values, value, group=self.host_group)
         return values
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:

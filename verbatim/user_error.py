@@ -82,9 +82,11 @@ class Interrupted(Exception):
 
 
 class RolloutFailed(UserError):
-    """Most of a rollout's episodes failed, or its reward model did. It is raised on all ranks alike."""
+    """Most of a rollout's episodes failed. It is raised on all ranks alike."""
 
-    episodes: Sequence[Any] = ()
+    def __init__(self, message: str, episodes: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.episodes = episodes
 
 
 class CheckFailed(UserError):

@@ -109,12 +109,12 @@ def exploitability(strategy: Strategy) -> float:
 
 def _strategy_of(run: Any) -> Strategy:
     """A reply is one token, and any but "bet" is a pass, so one pass of the model gives the exact strategy."""
-    template = run.collector.template
+    template = run.template
     bet = template.codec.encode("bet")
     if len(bet) != 1 or run.args.max_turn_tokens != 1:
         raise UserError('the exploitability is exact only with --max-turn-tokens 1, and a token for "bet".')
     situations = [(card, history) for card in _CARDS for history in _UNFINISHED]
-    turns = [Turn(template.prompt(_prompt(*situation)), bet) for situation in situations]
+    turns = [Turn.of(template.prompt(_prompt(*situation)), bet) for situation in situations]
     chances = run.policy.score(list(enumerate(turns)), len(turns)).outputs.exp()
     return dict(zip(situations, chances.tolist(), strict=True))
 

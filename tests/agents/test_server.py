@@ -9,11 +9,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from types import SimpleNamespace
 
 import psutil
 import pytest
-from scripted import Observes, play
+from scripted import Observes, StandIn, play, play_groups, sample_of
 from tiny import make_tokenizer
 
 openai = pytest.importorskip("openai")
@@ -25,9 +24,7 @@ import envs  # noqa: E402
 from chat_template import ChatTemplate  # noqa: E402
 from envs import AgentEnv, Step  # noqa: E402
 from episode import Episode  # noqa: E402
-from rollout import Job, RolloutConfig, collect  # noqa: E402
 from verbatim.data.tasks import Task  # noqa: E402
-from verbatim.sampling.engine import Engine  # noqa: E402
 
 TEMPLATE = ChatTemplate(make_tokenizer(), "qwen3_with_thinking")
 PARAMETERS = {"type": "object", "properties": {"item": {"type": "string"}}}
@@ -36,11 +33,11 @@ TOOLS = [{"type": "function", "function": STOCK}]
 CALL = '<think>\nHmm.\n</think>\n\n<tool_call>\n{"name": "stock", "arguments": {"item": "pears"}}\n</tool_call>'
 
 
-class Answering(Engine):
+class Answering(StandIn):
     """It answers each prompt's text with `reply(text)`, after `seconds`, and keeps the requests that it got."""
 
     def __init__(self, reply=lambda prompt: "ok", seconds=0.0, template=TEMPLATE):
-        super().__init__(SimpleNamespace(from_leader=lambda value: value))
+        super().__init__()
         self.reply, self.seconds, self.template = reply, seconds, template
         self.requests, self.due, self.most_at_once = [], {}, 0
 
@@ -55,7 +52,7 @@ class Answering(Engine):
                 text = self.reply(self.template.codec.decode(request.prompt_ids))
                 ids = [*self.template.codec.encode(text), self.template.end_of_turn["user"]]
                 kept = ids[: request.max_tokens]
-                samples[id] = (kept, [-1.0] * len(kept), "stop" if kept == ids else "length")
+                samples[id] = sample_of(request, kept, "stop" if kept == ids else "length")
         return samples
 
 
@@ -67,10 +64,9 @@ class Runs(AgentEnv):
         return self.agent(client_for(endpoint, **self.options))
 
 
-def play_agents(make_env, engine=None, rows=({"text": "Hi"},), **config):
+def play_agents(make_env, engine=None, rows=({"text": "Hi"},), size=1, **config):
     engine = engine or Answering()
-    jobs = [Job(Task("test", make_env, row), 0, (0, 1, 0, index)) for index, row in enumerate(rows)]
-    return collect(jobs, engine, engine.template, RolloutConfig(**config))
+    return play_groups([Task("test", make_env, row) for row in rows], size, engine, engine.template, **config)
 
 
 def run(agent, engine=None, options=None, may_fail=False, **config):

@@ -141,7 +141,7 @@ def test_reasoning_is_trained_once_or_a_note_says_that_thinking_is_off(name, tur
     template = shipped(name)
     record = DataRecord()
     ((prompt, target),) = turns({"messages": [user("Q"), assistant(THOUGHT)]}, template, record=record)
-    reply, _ = template.parse(Turn(encode(template, prompt), encode(template, target)))
+    reply, _ = template.parse(Turn.of(encode(template, prompt), encode(template, target)))
     assert reply.content == "42"
     assert reply.reasoning == ("" if record.notes else "Six sevens.")
     assert all("thinking turned off" in note for note in record.notes)
@@ -183,7 +183,7 @@ def test_a_prefill_is_continued_and_not_trained(row, turns):
 def test_a_logged_reply_is_trained_from_where_its_prefill_ended(name, start, rest, turns):
     template = shipped(name)
     sampled = [*encode(template, rest), template.end_of_turn["user"]]
-    turn = Turn(template.prompt([*OPENING, assistant(start)]), sampled)
+    turn = Turn.of(template.prompt([*OPENING, assistant(start)]), sampled)
     _, message = template.parse(turn, prefill=assistant(start))
     row = json.loads(Episode(0, stop_reason="done", messages=[*OPENING, message], turns=[turn]).to_json())
     assert turns(row, template) == [(template.codec.decode(turn.prompt_ids), template.codec.decode(sampled))]
@@ -214,7 +214,7 @@ def test_a_template_that_stops_after_the_reasoning_is_refused(turns):
 
 def logged(messages, places, **fields):
     """The log of an episode in which the messages at `places` were sampled."""
-    sampled = [Turn(CHATML.prompt(messages[:at]), encode(CHATML, messages[at]["content"])) for at in places]
+    sampled = [Turn.of(CHATML.prompt(messages[:at]), encode(CHATML, messages[at]["content"])) for at in places]
     return json.loads(Episode(0, stop_reason="done", messages=messages, turns=sampled).to_json()) | fields
 
 
@@ -260,7 +260,7 @@ def test_a_log_of_another_tokenizer_is_refused_unless_it_shows_what_was_sampled(
 )
 def test_a_prefill_of_white_space_or_of_reasoning_is_not_trained(prefill, rest, turns):
     template = shipped("qwen2_5")
-    turn = Turn(template.prompt([user("Q"), prefill]), [*encode(template, rest), template.end_of_turn["user"]])
+    turn = Turn.of(template.prompt([user("Q"), prefill]), [*encode(template, rest), template.end_of_turn["user"]])
     _, message = template.parse(turn, prefill=prefill)
     row = json.loads(Episode(0, stop_reason="done", messages=[user("Q"), message], turns=[turn]).to_json())
     assert turns(row, template) == [(template.codec.decode(turn.prompt_ids), f"{rest}<|im_end|>")]

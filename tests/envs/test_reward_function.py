@@ -1,21 +1,21 @@
 """Reward functions get what their own trainer would give them, through a real rollout."""
 
 import asyncio
-import dataclasses
 import json
 import sys
 import textwrap
+from functools import partial
 
 import pytest
+import scripted
 from runs import train, write_jsonl
-from scripted import ScriptedEngine, make_tokenizer, play
+from scripted import ScriptedEngine, make_tokenizer, play, play_all, sample_of
 from servers import serve
 
 import envs
 from chat_template import ChatTemplate
 from envs import Env, Reply, ToolEnv
-from envs.reward_function import TrainerState, reward_function_env
-from rollout import Job, RolloutConfig, collect
+from envs.reward_function import reward_function_env
 from verbatim.data.tasks import TaskSet, content_hash, load_tasks
 from verbatim.loading import import_source
 from verbatim.user_error import UserError
@@ -31,7 +31,7 @@ class ReplyForEach(ScriptedEngine):
         samples = {}
         for id, request in requests.items():
             ids = ids_of(self.replies[request.seed])
-            samples[id] = (ids, [-1.0] * len(ids), "stop")
+            samples[id] = sample_of(request, ids, "stop")
         return samples
 
 
@@ -41,13 +41,11 @@ def ids_of(text):
 
 def play_groups(tasks, replies):
     """One group for each task, with an episode for each reply."""
-    jobs = []
     by_seed = {}
-    for group, task in enumerate(tasks):
+    for group in range(len(tasks)):
         for sample, reply in enumerate(replies):
-            jobs.append(Job(task, group, (0, 1, group, sample)))
             by_seed[content_hash([0, 1, group, sample, 0]) >> 1] = reply
-    return collect(jobs, ReplyForEach(TEMPLATE, by_seed), TEMPLATE, RolloutConfig())
+    return scripted.play_groups(tasks, len(replies), ReplyForEach(TEMPLATE, by_seed), TEMPLATE)
 
 
 def play_rows(env, rows, replies, **options):
@@ -110,12 +108,6 @@ def test_a_trl_function_gets_every_keyword_of_trl(write):
     assert seen["completions"] == [[{"role": "assistant", "content": text}] for text in ("4", "five")]
     assert seen["completion_ids"] == [ids_of("4"), ids_of("five")]
     assert [episode.metrics for episode in episodes] == [{"half": 0.5, "place": 1}, {"half": 0.5, "place": 2}]
-
-
-def test_the_trainer_state_has_the_fields_of_transformers():
-    import transformers
-
-    assert vars(TrainerState()).keys() == {field.name for field in dataclasses.fields(transformers.TrainerState)}
 
 
 @pytest.mark.slow
@@ -187,10 +179,8 @@ def test_options_go_to_each_function_that_takes_them_and_namesakes_are_logged_ap
         "import torch\ndef reward(queries, prompts, labels, **rest):\n"
         "    right = torch.tensor([float(q.endswith(label)) for q, label in zip(queries, labels)])\n"
         "    return {'rewards': right, 'scores': right, 'extra_logs': {'mean': right.mean()}}",
-        "def reward(completions, **columns):\n    return [float(completions[0][0]['content'] == '4')]",
-        "def reward(completions):\n    (only,) = completions\n    return [float(only[0]['content'] == '4')]",
     ],
-    ids=["verl batch", "verl dicts", "openrlhf", "openrlhf dict", "batch of one", "unpacks one"],
+    ids=["verl batch", "verl dicts", "openrlhf", "openrlhf dict"],
 )
 def test_other_signatures(write, code):
     row = {"prompt": ASK, "reward_model": {"ground_truth": "4"}}
@@ -224,14 +214,9 @@ def test_null_cells_arrive_as_none(write, tmp_path, suffix):
     assert rewards(play_groups(tasks.sample(-1), ["ok"])) == [0, 1]
 
 
-def test_an_env_that_a_program_a_subclass_or_another_env_steps_gives_its_reward_at_once():
+def test_an_env_that_a_program_or_another_env_steps_gives_its_reward_at_once():
     base = reward_function_env(lambda completions, scale=1: [scale * len(text) for text in completions])
     row = {"prompt": "?"}
-
-    class Doubles(base):
-        async def step(self, reply):
-            step = await super().step(reply)
-            return dataclasses.replace(step, reward=2 * step.reward)
 
     class Wraps(Env):
         def reset(self, task):
@@ -244,7 +229,7 @@ def test_an_env_that_a_program_a_subclass_or_another_env_steps_gives_its_reward_
     direct = base()
     direct.reset(row)
     assert asyncio.run(direct.step(Reply("abc", "abc"))).reward == 3
-    assert rewards([play(env, ["abc"], row=row) for env in (base(scale=10), Doubles(), Wraps())]) == [30, 6, 3]
+    assert rewards([play_all(make, [row], ["abc"])[0][0] for make in (partial(base, scale=10), Wraps)]) == [30, 3]
 
 
 @pytest.mark.parametrize("has_init", [True, False])
@@ -303,7 +288,7 @@ def test_only_the_function_that_sets_an_alarm_moves_and_its_alarm_rings(write, k
             except:
                 return 0
         {kind} timed(completions, log_metric, trainer_state):
-            log_metric("epochs", trainer_state.num_train_epochs)
+            log_metric("epochs", trainer_state.epoch + 1)
             return [rings() if text == "slow" else 2 for text in completions]
         reward = [counts, timed]
     """)

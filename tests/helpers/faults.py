@@ -12,6 +12,7 @@ from dataclasses import replace
 import pytest
 
 import train_grpo
+from episode import Turn
 from verbatim.sampling import vllm_engine
 from verbatim.sampling.engine import Engine
 from verbatim.sampling.transformers_engine import TransformersEngine
@@ -151,11 +152,13 @@ def experts_unused_from_the_start(patch):
 
 
 def random_ids(turn):
-    turn.sampled_ids = random.Random(0).choices(range(300), k=len(turn.sampled_ids))
+    turn.ids = Turn.of(turn.prompt_ids, random.Random(0).choices(range(300), k=turn.sampled_count)).ids
 
 
 def other_prompt(turn):
-    turn.prompt_ids = [*turn.prompt_ids[:3], turn.prompt_ids[3] + 1, *turn.prompt_ids[4:]]
+    prompt = turn.prompt_ids
+    prompt[3] += 1
+    turn.ids = Turn.of(prompt, turn.sampled_ids).ids
 
 
 def old_version(turn):

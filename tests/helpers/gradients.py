@@ -22,8 +22,8 @@ ADVANTAGES = [1.0, -0.5, 0.0, 2.0]
 
 def make_batch(plain):
     """Episodes of 1 and 100 tokens, one with no advantage, and one whose history is rewritten."""
-    turns = [[Turn([5, 6], [7])], [Turn([5, 6], list(range(100, 200)))], [Turn([8], [9, 9])]]
-    turns.append([Turn([10, 11], [12, 13, 14]), Turn([10, 11, 14, 15], [16, 17])])
+    turns = [[Turn.of([5, 6], [7])], [Turn.of([5, 6], list(range(100, 200)))], [Turn.of([8], [9, 9])]]
+    turns.append([Turn.of([10, 11], [12, 13, 14]), Turn.of([10, 11, 14, 15], [16, 17])])
     for turn in sum(turns, []):
         turn.logprobs = plain_logprobs(plain, turn).tolist()
     return TokenBatch([Episode(group, turns=own) for group, own in enumerate(turns)])

@@ -71,7 +71,7 @@ def test_sft_trains_a_reply_in_sight_of_its_image(vision_model, tmp_path):
 
     processor = stock_processor(model)
     prompt = processor(text=["<|im_start|>User:<image>What?<end_of_utterance>\nAssistant:"], images=[[noise(1)]])
-    turn = Turn(list(prompt["input_ids"][0]), processor.tokenizer.encode(" Noise.<end_of_utterance>"))
+    turn = Turn.of(list(prompt["input_ids"][0]), processor.tokenizer.encode(" Noise.<end_of_utterance>"))
     expected = plain_image_logprobs(AutoModelForImageTextToText.from_pretrained(model), processor, turn, [noise(1)])
     assert runs.metrics(tmp_path / "run")[0]["train/loss"] == pytest.approx(-expected.mean().item(), abs=1e-4)
 

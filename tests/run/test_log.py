@@ -28,7 +28,7 @@ def private_wandb(monkeypatch, tmp_path_factory):
 
 
 def test_logged_episodes_are_the_worst_the_best_a_failure_and_a_spread_over_tasks():
-    episodes = [Episode(index // 4, turns=[Turn([1], [2], reward=0.5)]) for index in range(400)]
+    episodes = [Episode(index // 4, turns=[Turn.of([1], [2], reward=0.5)]) for index in range(400)]
     episodes[133].turns[0].reward, episodes[271].turns[0].reward, episodes[399].stop_reason = 0, 1, "error"
     assert [episode.group for episode in spread_of(episodes, 8)] == [33, 67, 99, 0, 20, 40, 60, 80]
     assert len({id(episode) for episode in spread_of(episodes, 399)}) == 399

@@ -9,7 +9,7 @@ from verbatim.run.metrics import summarise, summarise_evaluation
 
 
 def test_a_metric_says_how_many_episodes_reported_it():
-    played = [Episode(0, "quiz", turns=[Turn([1], [2], reward=reward)]) for reward in (1, 0, 0, 0)]
+    played = [Episode(0, "quiz", turns=[Turn.of([1], [2], reward=reward)]) for reward in (1, 0, 0, 0)]
     played[0].metrics["success"] = 1
     metrics = summarise(played)
     assert [metrics[f"env/quiz/{name}"] for name in ("success", "success/count", "reward", "reward/count")] == [
@@ -28,7 +28,7 @@ def test_three_tied_steps_in_a_row_get_a_warning(env, steps, warnings, tiny_mode
 
 
 def test_an_evaluation_is_also_scored_over_the_tasks_that_did_not_run():
-    episodes = [Episode(n, turns=[Turn([1], [2], reward=float(n < 4))] * (n < 8)) for n in range(10)]
+    episodes = [Episode(n, turns=[Turn.of([1], [2], reward=float(n < 4))] * (n < 8)) for n in range(10)]
     metrics = summarise_evaluation(episodes, 1, 1.0)
     assert [metrics[f"eval/{name}"] for name in ("reward", "reward_all", "unscored")] == pytest.approx([0.5, 0.4, 0.2])
 

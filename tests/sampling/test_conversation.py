@@ -26,7 +26,7 @@ def test_a_prefill_is_left_open_as_transformers_leaves_it(name):
         expected = template.tokenizer.apply_chat_template(messages, **options)
         prompt = template.prompt(messages)
         assert prompt == encode(template, expected)
-        reply, message = template.parse(Turn(prompt, encode(template, "Rain")), prefill=messages[-1])
+        reply, message = template.parse(Turn.of(prompt, encode(template, "Rain")), prefill=messages[-1])
         assert reply.text == "Rain"
         assert reply.content == message["content"] == expected[expected.rindex(text.strip()) :] + "Rain"
 
@@ -38,7 +38,7 @@ def test_a_prefill_of_reasoning_leaves_one_block_open(name, prefill):
     prompt = template.prompt([*OPENING, prefill])
     text = template.codec.decode(prompt)
     assert text.endswith("<think>\nIt is") and text.count("think>") == 1
-    reply, _ = template.parse(Turn(prompt, encode(template, " wet.</think>Rain.")), prefill=prefill)
+    reply, _ = template.parse(Turn.of(prompt, encode(template, " wet.</think>Rain.")), prefill=prefill)
     assert (reply.reasoning, reply.content) == ("It is wet.", "Rain.")
 
 
@@ -46,7 +46,7 @@ def test_a_call_that_the_prefill_began_is_read():
     template = load("qwen2_5")
     prefill = assistant('<tool_call>\n{"name": "weather", ')
     rest = encode(template, '"arguments": {"city": "Oslo"}}\n</tool_call>')
-    reply, _ = template.parse(Turn(template.prompt([*OPENING, prefill], TOOLS), rest), TOOLS, prefill=prefill)
+    reply, _ = template.parse(Turn.of(template.prompt([*OPENING, prefill], TOOLS), rest), TOOLS, prefill=prefill)
     assert [(call.name, call.arguments) for call in reply.tool_calls] == [("weather", {"city": "Oslo"})]
 
 

@@ -6,27 +6,27 @@ from functools import partial
 
 import pytest
 from runs import episodes, train
-from scripted import Observes, ScriptedEngine
+from scripted import Observes, ScriptedEngine, play_groups
 from tiny import make_tokenizer
 
 from chat_template import ChatTemplate
 from envs import Step
 from envs.reward_function import reward_function_env
-from rollout import Job, RolloutConfig, collect
 from verbatim.data.tasks import Task
 
 
-def play_group(score_group, rows=({}, {}, {}), **config):
-    """The episodes of one group. Each earns 1 by itself, unless its row says that it fails."""
+def play_group(score_group, failing=None, **config):
+    """A group of three. Each earns 1 by itself, but the one that is made as number `failing` fails."""
+    numbers = iter(range(3))
 
     class Scored(Observes):
         def reset(self, task):
-            return 1 / 0 if task.get("fails") else "Hi"
+            return 1 / 0 if next(numbers) == failing else "Hi"
 
     Scored.score_group = classmethod(score_group)
     template = ChatTemplate(make_tokenizer())
-    jobs = [Job(Task("test", partial(Scored), row, {"bonus": 10, "other": 0}), 0, ()) for row in rows]
-    return collect(jobs, ScriptedEngine(template, ["ok"]), template, RolloutConfig(**config))
+    task = Task("test", partial(Scored), {}, {"bonus": 10, "other": 0})
+    return play_groups([task], 3, ScriptedEngine(template, ["ok"]), template, max_running_episodes=1, **config)
 
 
 def test_a_group_is_scored_once_without_its_failed_episodes():
@@ -36,13 +36,14 @@ def test_a_group_is_scored_once_without_its_failed_episodes():
         seen.append(
             [(episode.reward, replies[0].text) for episode, replies in zip(episodes, group.replies, strict=True)]
         )
-        episodes[0].turns[0].sampled_ids.clear()
+        episodes[0].turns[0].reward = 99
+        episodes[0].messages.clear()
         return [bonus, Step(-1, metrics={"rank": 2})]
 
-    first, failed, last = play_group(score_group, [{}, {"fails": True}, {}])
+    first, failed, last = play_group(score_group, failing=1)
     assert seen == [[(1, "ok"), (1, "ok")]]
     assert (first.reward, failed.usable, last.reward, last.metrics) == (11, False, 0, {"rank": 2})
-    assert first.turns[0].sampled_ids == last.turns[0].sampled_ids
+    assert first.messages == last.messages
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,5 @@ def test_a_task_that_a_program_builds_keeps_its_options():
         return [float(scale)] * len(completions)
 
     env_class, template = reward_function_env(scaled), ChatTemplate(make_tokenizer())
-    makers = [partial(env_class, scale=2), lambda: env_class(scale=3)]
-    jobs = [Job(Task("test", make, {"prompt": "Hi"}), group, ()) for group, make in enumerate(makers)]
-    assert [e.reward for e in collect(jobs, ScriptedEngine(template, ["ok"]), template, RolloutConfig())] == [2, 3]
+    tasks = [Task("test", partial(env_class, scale=scale), {"prompt": "Hi"}) for scale in (2, 3)]
+    assert [e.reward for e in play_groups(tasks, 1, ScriptedEngine(template, ["ok"]), template)] == [2, 3]

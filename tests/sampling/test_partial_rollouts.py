@@ -1,15 +1,17 @@
 """--max-staleness and --max-running-episodes. Order is shown with events and token counts, never with clocks."""
 
+import asyncio
 import json
 import signal
 import threading
 from collections import Counter
+from contextlib import closing
 
 import pytest
 import runs
 import torch
 from runs import episodes, metrics
-from scripted import Observes, play_all
+from scripted import Observes, StandIn, play_all, sample_of
 from tiny import make_tokenizer, plain_logprobs
 from transformers import AutoModelForCausalLM
 
@@ -19,9 +21,8 @@ from episode import Episode, Request, Turn
 from update import Objective, Optimizer, update_policy
 from verbatim.check import Stamp
 from verbatim.data.tasks import batch_positions
-from verbatim.sampling.engine import Engine, EngineConfig
-from verbatim.sampling.partial_rollouts import PausingEngine
-from verbatim.sampling.sampler import RankEpisodes, Sampler
+from verbatim.sampling.conversation import Group
+from verbatim.sampling.sampler import Sampler
 from verbatim.sampling.transformers_engine import TransformersEngine
 from verbatim.training.policy import Policy
 from verbatim.training.sharding import ModelConfig
@@ -163,7 +164,12 @@ def test_a_broken_env_stops_the_run_at_its_first_step(tiny_model, tmp_path):
 
 def test_skipped_episodes_count_among_those_that_have_not_failed(ranks):
     played = [Episode(0, stop_reason=reason) for reason in ["error"] * 2 + ["context"] * 3]
-    assert len(Sampler(ranks, Engine(ranks), None, 1.0, False, 1).gathered(RankEpisodes(played))) == 5
+
+    async def play_group(group, sampler):
+        return played
+
+    with closing(Sampler(StandIn(), play_group, 1, False)) as sampler:
+        assert len(sampler.play([Group(None, (), 5)])) == 5
 
 
 @pytest.mark.slow
@@ -193,12 +199,11 @@ def test_an_error_on_one_rank_stops_the_other_and_saves(tiny_model, tmp_path):
     assert "rank 1 failed with ZeroDivisionError" in output and len(list(tmp_path.glob("checkpoints/step-*"))) == 1
 
 
-class Spells(Engine):
+class Spells(StandIn):
     """It samples `text` a character a step, going by how much of it the prompt already holds."""
 
     def __init__(self, folder, text, stop_strings):
-        super().__init__(type("OneRank", (), {"from_leader": staticmethod(lambda value: value)}))
-        self.config = EngineConfig(folder, torch.float32, 99, [], stop_strings)
+        super().__init__(folder, stop_strings)
         self.tokenizer = make_tokenizer()
         self.ids = self.tokenizer.convert_tokens_to_ids(list(text))
         self.sampled, self.seeds = [], []
@@ -209,11 +214,11 @@ class Spells(Engine):
         self.sampled.append(self.ids[len(request.prompt_ids) - 1 + len(self.sampled)])
         stopped = any(stop in self.tokenizer.decode(self.sampled) for stop in self.config.stop_strings)
         if stopped or len(self.sampled) == request.max_tokens:
-            return {id: (self.sampled, [-1.0] * len(self.sampled), "stop" if stopped else "length")}
+            return {id: sample_of(request, self.sampled, "stop" if stopped else "length")}
         return {}
 
     def _unfinished_samples(self):
-        return {id: (self.sampled, [-1.0] * len(self.sampled), "paused") for id in self.running}
+        return {id: sample_of(request, self.sampled, "paused") for id, request in self.running.items()}
 
     def _reset(self):
         super()._reset()
@@ -228,20 +233,28 @@ def test_a_reply_that_is_continued_twice_keeps_its_limit_and_its_stop_strings(
     stop_strings, text, finish_reason, tiny_model
 ):
     engine = Spells(tiny_model(), "abcdefghijk", stop_strings)
-    pausing = PausingEngine(engine)
-    turns = pausing.step({3: Request([9], max_tokens=7, seed=0)})
-    for count in range(2, 99):
-        turns = pausing.step({})
-        if turns:
-            break
-        if count in (2, 4):
-            pausing.pause()
+
+    async def play_group(group, sampler):
+        """The first group samples the reply. Each other one ends a rollout once two more tokens are there."""
+        if group.key == (0,):
+            return [Episode(0, turns=[await sampler.sample(Request([9], max_tokens=7, seed=0), group.key)])]
+        await two_more.wait()
+        two_more.clear()
+        return [Episode(0)]
+
+    two_more, advance = asyncio.Event(), engine._advance
+    engine._advance = lambda requests: [advance(requests), len(engine.sampled) == 2 and two_more.set()][0]
+    with closing(Sampler(engine, play_group, 1, False)) as sampler:
+        sampler.start([Group(None, (0,), 1)])
+        for number in (1, 2):
+            sampler.start([Group(None, (number,), 1)])
+            assert not sampler.take(1, max_staleness=9)[0].turns
             engine.version += 1
-    turn = turns[3]
+        (turn,) = sampler.take(1)[0].turns
     assert (engine.tokenizer.decode(turn.sampled_ids), turn.finish_reason) == (text, finish_reason)
     assert turn.token_versions == [0, 0, 1, 1, 2, 2, 2][: len(text)] and turn.weight_version == 0
     assert turn.prompt_ids == [9] and turn.stamp == str(Stamp.of([9], turn.sampled_ids, 1.0))
-    assert len(set(engine.seeds)) == 3 and not pausing.running
+    assert len(set(engine.seeds)) == 3 and not engine.running
 
 
 def test_a_part_that_ran_in_the_wrong_context_stops_the_run(tiny_model, tmp_path, monkeypatch):
@@ -260,7 +273,7 @@ def test_a_part_that_ran_in_the_wrong_context_stops_the_run(tiny_model, tmp_path
 
 def test_with_no_fresh_token_the_exact_checks_run_and_the_log_says_so(tiny_model, ranks, capsys):
     policy = Policy(ModelConfig(tiny_model(), torch.float32), ranks)
-    turn = Turn([5, 6], [7, 8], [-9.0, -9.0], weight_version=1, stamp=str(Stamp.of([5, 6], [7, 8], 1.0)))
+    turn = Turn.of([5, 6], [7, 8], [-9.0, -9.0], weight_version=1, stamp=str(Stamp.of([5, 6], [7, 8], 1.0)))
 
     def update():
         batch = TokenBatch([runs.Episode(0, turns=[turn])])
@@ -271,7 +284,7 @@ def test_with_no_fresh_token_the_exact_checks_run_and_the_log_says_so(tiny_model
     expected = plain_logprobs(AutoModelForCausalLM.from_pretrained(tiny_model()), turn) + 9
     assert "policy/logprob_gap" not in logged and "gap was not measured" in capsys.readouterr().out
     assert logged["staleness/drift"] == pytest.approx(expected.abs().mean().item(), abs=1e-4)
-    turn.prompt_ids = [5, 5]
+    turn.ids = Turn.of([5, 5], [7, 8]).ids
     with pytest.raises(UserError, match="wrong context"):
         update()
 

@@ -1,6 +1,8 @@
 """Reward models, colocated and on a pool."""
 
+import asyncio
 import copy
+import re
 import subprocess
 import threading
 import time
@@ -15,9 +17,11 @@ from servers import serve, with_slots
 from tiny import make_tokenizer, save_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from verbatim.model_files import fetch
 from verbatim.sampling.reward_model import Colocated, Pool
 from verbatim.user_error import UserError
 from verbatim.workers import remote
+from verbatim.workers.threads import loop_on_thread
 
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -44,9 +48,7 @@ def plain_score(folder, messages):
 
 def scored(reward_model, episodes):
     episodes = copy.deepcopy(episodes)
-    for episode in episodes:
-        reward_model.submit(episode)
-    reward_model.finish()
+    asyncio.run(reward_model.add_scores(episodes))
     return episodes
 
 
@@ -56,7 +58,7 @@ def conversations():
 
 
 def test_messages_are_rendered_with_its_own_template_and_scored_at_the_end_token(scorer):
-    for episode in scored(Colocated(str(scorer), -2.0, torch.float32, torch.device("cpu")), conversations()):
+    for episode in scored(Colocated("scorer", scorer, -2.0, torch.float32, torch.device("cpu")), conversations()):
         assert episode.reward == pytest.approx(1 - 2 * plain_score(scorer, episode.messages), abs=1e-4)
 
 
@@ -80,7 +82,7 @@ def test_replicas_share_the_work_and_stand_in_for_one_that_fails(scorer):
         )
 
     with serve(replica("a")) as first, serve(replica("b")) as second:
-        pool = Pool(str(scorer), 1.0, [first, second], 10)
+        pool = Pool("scorer", scorer, 1.0, [first, second], 10)
         tokenizer = AutoTokenizer.from_pretrained(scorer)
         # The env gives 1, and these replicas score an episode by its length.
         expected = [1 + len(tokenizer.apply_chat_template(one.messages)["input_ids"]) for one in conversations()]
@@ -90,14 +92,14 @@ def test_replicas_share_the_work_and_stand_in_for_one_that_fails(scorer):
         assert [episode.reward for episode in scored(pool, conversations())] == expected
         broken.add("b")
         asked.clear()
-        with pytest.raises(UserError, match="gave up after 3 attempts.*HTTP 503"):
-            scored(pool, conversations()[:1])
+        (unscored,) = scored(pool, conversations()[:1])
+        assert unscored.failed and re.search("gave up after 3 attempts.*HTTP 503", unscored.error)
         assert len(asked) == 6
 
 
 def test_a_pool_that_does_not_answer_times_out_at_start_up(scorer):
     with serve(lambda path, body: time.sleep(0.3)) as url, pytest.raises(UserError, match="no answer in 0.05 s"):
-        Pool(str(scorer), 1.0, [url], 0.05)
+        Pool("scorer", scorer, 1.0, [url], 0.05)
 
 
 def scoring(score):
@@ -112,20 +114,20 @@ ODD_SCORES = ["high", None, [1.0], {}, float("nan"), float("inf"), 10**400, 1e30
 )
 def test_an_odd_answer_of_a_pool_fails_only_its_episode(scorer, odd):
     with serve(lambda path, body: odd if len(body["input"]) > 200 else scoring(0.25)) as url:
-        *short, long = scored(Pool(str(scorer), 2.0, [url], 10), conversations())
+        *short, long = scored(Pool("scorer", scorer, 2.0, [url], 10), conversations())
     assert [episode.reward for episode in short] == [1.5, 1.5]
     assert long.failed and "reward model" in long.error
 
 
 def test_a_pool_that_gives_a_string_is_refused_at_start_up(scorer):
     with serve(lambda path, body: scoring("high")) as url, pytest.raises(UserError, match="as vLLM does.*high"):
-        Pool(str(scorer), 1.0, [url], 10)
+        Pool("scorer", scorer, 1.0, [url], 10)
 
 
 def test_a_broken_pool_is_not_waited_for_at_start_up(scorer, monkeypatch):
     monkeypatch.setattr(remote, "BACKOFF_SECONDS", 0.01)
     with serve(lambda path, body: 502) as url, pytest.raises(UserError, match="after 3 attempts.*HTTP 502"):
-        Pool(str(scorer), 1.0, [url], 10)
+        Pool("scorer", scorer, 1.0, [url], 10)
 
 
 @pytest.mark.slow
@@ -134,7 +136,7 @@ def test_a_pool_with_few_slots_scores_every_episode(scorer, monkeypatch, status)
     monkeypatch.setattr(remote, "BACKOFF_SECONDS", 0.03)
     episode = conversations()[0]
     with serve(with_slots(4, status, lambda path, body: time.sleep(0.05) or scoring(0.5))) as url:
-        episodes = scored(Pool(str(scorer), 1.0, [url], 10), [copy.deepcopy(episode) for _ in range(128)])
+        episodes = scored(Pool("scorer", scorer, 1.0, [url], 10), [copy.deepcopy(episode) for _ in range(128)])
     assert [episode.reward for episode in episodes] == [1.5] * 128
 
 
@@ -143,20 +145,28 @@ def test_an_interrupt_ends_the_wait_and_the_retries(scorer, monkeypatch):
     answers = iter([scoring(0.5), 503, scoring(0.5)])
     asked = threading.Event()
     with serve(lambda path, body: asked.set() or next(answers)) as url:
-        pool = Pool(str(scorer), 1.0, [url], 10)
+        pool = Pool("scorer", scorer, 1.0, [url], 10)
         asked.clear()
-        episode = conversations()[0]
-        pool.submit(episode)
-        pool.finish(interrupted=asked.is_set)
-        assert episode.failed and "interrupted" in episode.error
+
+        async def interrupted():
+            scoring = asyncio.ensure_future(pool.add_scores(conversations()[:1]))
+            await asyncio.to_thread(asked.wait)
+            scoring.cancel()
+            await asyncio.wait([scoring])
+
+        async def other_tasks():
+            await asyncio.sleep(0.1)
+            return len(asyncio.all_tasks()) - 1
+
+        asyncio.run(interrupted())
+        assert asyncio.run_coroutine_threadsafe(other_tasks(), loop_on_thread("requests")).result() == 0
         assert scored(pool, conversations()[:1])[0].reward == 1.5
-        pool.threads.shutdown()  # This would hang if a thread were still backing off.
 
 
 @pytest.mark.long
 def test_a_real_vllm_pool_scores_as_the_colocated_model_does_until_it_goes_down(tiny_model, tmp_path):
     pytest.importorskip("vllm")
-    expected = scored(Colocated(RERANKER, 1.0, torch.float32, torch.device("cpu")), conversations())
+    expected = scored(Colocated(RERANKER, fetch(RERANKER), 1.0, torch.float32, torch.device("cpu")), conversations())
     port, log = runs.free_port(), tmp_path / "pool.log"
     url, command = f"http://127.0.0.1:{port}", [runs.ROOT / "scripts" / "reward_pool.sh", RERANKER]
     environment = runs.environment(PORT=str(port), VLLM_LOGGING_LEVEL="INFO", TORCHDYNAMO_DISABLE="1")
@@ -171,7 +181,7 @@ def test_a_real_vllm_pool_scores_as_the_colocated_model_does_until_it_goes_down(
                 requests.get(f"{url}/health", timeout=10)
                 break
             time.sleep(0.5)
-        pool = Pool(RERANKER, 1.0, [url], 60)
+        pool = Pool(RERANKER, fetch(RERANKER), 1.0, [url], 60)
         found = [episode.reward for episode in scored(pool, conversations())]
         print(found, [episode.reward for episode in expected])
         assert (
@@ -182,5 +192,4 @@ def test_a_real_vllm_pool_scores_as_the_colocated_model_does_until_it_goes_down(
     finally:
         server.terminate()
         server.wait(60)
-    with pytest.raises(UserError, match=f"reward model pool.*{port}/classify: cannot connect"):
-        scored(pool, conversations())
+    assert all(f"{port}/classify: cannot connect" in episode.error for episode in scored(pool, conversations()))

@@ -146,7 +146,7 @@ def episode(group, reward, replies=("hello",), question="What is the answer", fi
         made.messages += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
         ids = encode(reply)
         logprobs = [-(number + place / 1000) for place in range(1, len(ids) + 1)]
-        made.turns.append(Turn(seen + encode(question), ids, logprobs, finish))
+        made.turns.append(Turn.of(seen + encode(question), ids, logprobs, finish))
         seen = made.turns[-1].prompt_ids + ids
     if made.turns:
         made.turns[-1].reward = reward

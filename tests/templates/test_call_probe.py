@@ -45,7 +45,7 @@ def sampled_ids(template, message):
 
 def read(template, text):
     """The reply that a model gives by sampling `text` in its first turn."""
-    return template.parse(Turn(template.prompt(OPENING, TOOLS), encode(template, text)), TOOLS)[0]
+    return template.parse(Turn.of(template.prompt(OPENING, TOOLS), encode(template, text)), TOOLS)[0]
 
 
 def as_json(tool_calls):

@@ -23,7 +23,7 @@ MOVES_SYSTEM = """{%- for m in messages if m.role != "system" %}
 
 
 def read(template, text, tools=None):
-    return template.parse(Turn(template.prompt(OPENING, tools), encode(template, text)), tools)[0]
+    return template.parse(Turn.of(template.prompt(OPENING, tools), encode(template, text)), tools)[0]
 
 
 @pytest.mark.parametrize(

@@ -77,12 +77,12 @@ def test_three_turns_match_a_full_render(name, role):
         assert seen["content"] in expected
         piece = encode(template, expected.rpartition(reply)[2])
 
-        cut = Turn(prompt, encode(template, reply), finish_reason="length")
+        cut = Turn.of(prompt, encode(template, reply), finish_reason="length")
         assert template.appended(cut, history, 1, [seen]) == prompt + cut.sampled_ids + piece
         # A model that writes the template's own ending must get the same prompt, with nothing doubled.
         ends = [index + 1 for index, id in enumerate(piece[:3]) if id in template.stop_ids]
         assert ends or name == "gptoss"  # which ends a reply with one token, and shows another in history
-        ended = Turn(prompt, cut.sampled_ids + (piece[: ends[0]] if ends else [template.end_of_turn["user"]]))
+        ended = Turn.of(prompt, cut.sampled_ids + (piece[: ends[0]] if ends else [template.end_of_turn["user"]]))
         prompt = template.appended(ended, history, 1, [seen])
         assert prompt == (
             cut.prompt_ids + cut.sampled_ids + piece if ends else ended.prompt_ids + ended.sampled_ids + piece

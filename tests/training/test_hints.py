@@ -6,11 +6,11 @@ import torch
 from scripted import Observes, play
 from tiny import ROOT, make_tokenizer, plain_logprobs
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from verbatim.sampling.collector import Collector
 
 from chat_template import ChatTemplate
 from envs import Env, Step
 from episode import Turn
-from verbatim.sampling.collector import Collector
 from verbatim.sampling.group_rewards import gives_hints
 from verbatim.training.hints import with_hint
 from verbatim.user_error import UserError
@@ -87,7 +87,7 @@ def test_a_group_that_all_failed_has_the_gradient_of_plain_passes_with_hints(ran
         for turn in episode.turns:
             assert "Hint" not in tokenizer.decode(turn.prompt_ids)
             own = plain_logprobs(plain, turn)
-            teachers = plain_logprobs(plain, Turn(tokenizer.encode(system) + turn.prompt_ids, turn.sampled_ids))
+            teachers = plain_logprobs(plain, Turn.of(tokenizer.encode(system) + turn.prompt_ids, turn.sampled_ids))
             terms.append(-0.5 * (teachers - own).detach() * own)
     torch.cat(terms).mean().backward()
     runs.assert_first_gradient(tmp_path, plain)

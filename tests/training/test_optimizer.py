@@ -52,7 +52,7 @@ def load(folder, ranks, make, **config):
 
 
 def turns_of(number):
-    return [(0, Turn([5, 6], [7 + number, 8])), (2, Turn([9], [10, 11 + number]))]
+    return [(0, Turn.of([5, 6], [7 + number, 8])), (2, Turn.of([9], [10, 11 + number]))]
 
 
 def take_step(policy, number, weight_decay=0.0):

@@ -32,9 +32,9 @@ def random_turns(seed):
     for first_id in (1, 2):
         prompt = [first_id, *ids(0, 9)]
         for first_sampled in (30, 31, 31):
-            turn = Turn(prompt, [first_sampled, *ids(0, 6)])
-            appended = Turn(prompt + turn.sampled_ids + ids(1, 4), ids(1, 6))
-            rewritten = Turn(prompt + turn.sampled_ids[-1:] + ids(1, 4), ids(1, 6))
+            turn = Turn.of(prompt, [first_sampled, *ids(0, 6)])
+            appended = Turn.of(prompt + turn.sampled_ids + ids(1, 4), ids(1, 6))
+            rewritten = Turn.of(prompt + turn.sampled_ids[-1:] + ids(1, 4), ids(1, 6))
             turns += [turn, appended, rewritten]
     return [*turns, turns[0]]
 
@@ -47,15 +47,15 @@ def long_turns(seed):
         return [rng.randrange(20, 200) for _ in range(count)]
 
     trunk = ids(270)
-    turns = [Turn(trunk[:260], trunk[260:])]
+    turns = [Turn.of(trunk[:260], trunk[260:])]
     for fork in (1, 63, 64, 65, 127, 128, 258):
-        turns.append(Turn(trunk[:fork], ids(rng.choice([2, 9, 70]))))
+        turns.append(Turn.of(trunk[:fork], ids(rng.choice([2, 9, 70]))))
     # Below a second root, a piece of 3 chunks is padded to the 4 of another before its state is passed on.
     for length in (192, 256):
         prompt = ids(length + 1)
-        turns += [Turn(prompt, ids(3)), Turn(prompt, ids(70))]
+        turns += [Turn.of(prompt, ids(3)), Turn.of(prompt, ids(70))]
     for parent in rng.sample(turns, 3):
-        turns.append(Turn(parent.prompt_ids + parent.sampled_ids[:-1], [7, *ids(4)]))
+        turns.append(Turn.of(parent.prompt_ids + parent.sampled_ids[:-1], [7, *ids(4)]))
     return [*turns, turns[0]]
 
 
@@ -152,7 +152,7 @@ def test_the_delta_rule_takes_a_shared_prompt_once_and_pads_little(tiny_model, r
     shapes = []
     monkeypatch.setattr(switch, "original", lambda q, *a, **k: shapes.append(q.shape[:2]) or original(q, *a, **k))
     replies = [[first] * 33 for first in range(7)] + [[9] * 401]
-    policy.score(*placed([Turn([8] * 512, reply) for reply in replies]))
+    policy.score(*placed([Turn.of([8] * 512, reply) for reply in replies]))
     assert shapes == [(1, 512), (7, 32), (1, 400)]
 
 
@@ -269,7 +269,7 @@ def test_entropy_and_its_gradient_equal_torchs():
 def test_critic_values_equal_plain_passes_and_attend_to_the_end_token(architecture, tiny_model, ranks):
     critic = Critic(ModelConfig(tiny_model(architecture), torch.float32), ranks)
     plain = AutoModelForCausalLM.from_pretrained(tiny_model(architecture)).model.to(ranks.device)
-    turns = [*long_turns(3)[:5], Turn([4, plain.config.pad_token_id, 5], [6, plain.config.pad_token_id])]
+    turns = [*long_turns(3)[:5], Turn.of([4, plain.config.pad_token_id, 5], [6, plain.config.pad_token_id])]
     assert critic.tree_obstacle is None
     assert not critic.score(*placed(turns)).outputs.any()
     torch.nn.init.ones_(critic.root.value.weight)
@@ -302,14 +302,14 @@ def test_every_token_is_scored_once_in_its_own_context(turns, budget, rank_count
 
 
 def test_a_shared_prefix_is_computed_once():
-    turns = [Turn([7] * 100, [first, 1, 2]) for first in range(8)]
+    turns = [Turn.of([7] * 100, [first, 1, 2]) for first in range(8)]
     assert pack(build_paths(placed(turns)[0]), True, torch.device("cpu")).input_ids.numel() == 100 + 8 * 2
 
 
 def forking_episode(rng, context, turn_count, reasoning, prompt=()):
     history = [*prompt, *rng.choices(range(1000), k=context - len(prompt))]
     ends = [max(len(prompt), context * number // turn_count) for number in range(1, turn_count + 1)]
-    return [Turn(history[:end], rng.choices(range(1000), k=reasoning)) for end in ends]
+    return [Turn.of(history[:end], rng.choices(range(1000), k=reasoning)) for end in ends]
 
 
 def unique_tokens(paths):
@@ -346,13 +346,13 @@ def test_a_larger_budget_never_computes_more_and_no_run_outgrows_the_plan(seed):
 
 
 def test_a_cut_falls_between_groups_where_it_can():
-    turns = [Turn([group] * 100, [first] * 11) for group in range(3) for first in range(8)]
+    turns = [Turn.of([group] * 100, [first] * 11) for group in range(3) for first in range(8)]
     assert [run.tokens for run in cut(build_paths(placed(turns)[0]), 300, True)] == [180, 180, 180]
 
 
 def test_ranks_get_about_equal_tree_tokens():
     rng = random.Random(0)
-    turns = [Turn([group] * 50, [i] * rng.randint(5, 40 * (1 + group % 3))) for group in range(12) for i in range(8)]
+    turns = [Turn.of([group] * 50, [i] * rng.randint(5, 40 * (1 + group % 3))) for group in range(12) for i in range(8)]
     dealt = deal(build_paths(placed(turns)[0]), 100_000, True, 4)
     sizes = [sum(pack(run, True, torch.device("cpu")).input_ids.numel() for run in runs) for runs in dealt]
     assert max(sizes) < 1.15 * sum(sizes) / 4
@@ -362,7 +362,7 @@ def test_a_gated_delta_path_of_several_stretches_has_the_plain_gradient(tiny_mod
     monkeypatch.setattr("verbatim.training.tree_recurrence._STRETCH", 64)
     folder = tiny_model("qwen3_5_text")
     plain = AutoModelForCausalLM.from_pretrained(folder)
-    turn = Turn([5 + place % 50 for place in range(150)], [7, 8, 9])
+    turn = Turn.of([5 + place % 50 for place in range(150)], [7, 8, 9])
     plain_logprobs(plain, turn).sum().backward()
     policy = Policy(ModelConfig(folder, torch.float32), ranks)
     assert policy.tree_obstacle is None

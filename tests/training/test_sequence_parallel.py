@@ -19,10 +19,10 @@ from verbatim.user_error import UserError
 
 PROMPT = list(range(20, 31))
 BRANCHING = [
-    Turn(PROMPT, [5, 6, 7]),
-    Turn(PROMPT, [5, 8, 9]),
-    Turn([*PROMPT, 5, 8, 9, 40], [41, 42, 43]),
-    Turn([3], [4, 5, 6]),
+    Turn.of(PROMPT, [5, 6, 7]),
+    Turn.of(PROMPT, [5, 8, 9]),
+    Turn.of([*PROMPT, 5, 8, 9, 40], [41, 42, 43]),
+    Turn.of([3], [4, 5, 6]),
 ]
 
 

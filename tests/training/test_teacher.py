@@ -6,11 +6,11 @@ import torch
 from runs import episodes, train, write_jsonl
 from tiny import make_tokenizer, plain_logprobs, save_model
 from transformers import AutoModelForCausalLM
+from verbatim.sampling.collector import Collector
 
 from chat_template import ChatTemplate
 from episode import Episode, Turn
 from verbatim.model_files import load_tokenizer
-from verbatim.sampling.collector import Collector
 from verbatim.training.sharding import ModelConfig
 from verbatim.training.teacher import Teacher
 from verbatim.training.token_batch import TokenBatch
@@ -139,8 +139,8 @@ def test_a_teacher_that_ends_on_another_token_scores_both_as_one_ending(tiny_mod
     teacher = Teacher(ModelConfig(folder, torch.float32), ranks, 1.0)
     teacher.accept_endings_of(tiny_model(), template)
     plain = AutoModelForCausalLM.from_pretrained(folder)
-    either = torch.stack([plain_logprobs(plain, Turn([5], [6, id])) for id in endings])
-    found = teacher.logprobs(TokenBatch([Episode(0, turns=[Turn([5], [6, endings[1]], [0.0, 0.0])])]))
+    either = torch.stack([plain_logprobs(plain, Turn.of([5], [6, id])) for id in endings])
+    found = teacher.logprobs(TokenBatch([Episode(0, turns=[Turn.of([5], [6, endings[1]], [0.0, 0.0])])]))
     assert found.tolist() == pytest.approx([either[0, 0].item(), either[:, 1].logsumexp(0).item()], abs=1e-5)
     assert "</s> or <|im_end|>" in capsys.readouterr().out
 

@@ -29,7 +29,11 @@ def pauses(monkeypatch):
     monkeypatch.setattr(
         remote, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(pauses), time=time.time)
     )
-    monkeypatch.setattr(remote._Call, "pause", lambda call, seconds: pauses.append(seconds))
+
+    async def sleep(seconds):
+        pauses.append(float(seconds))
+
+    monkeypatch.setattr(remote, "sleep", sleep)
     return pauses
 
 

@@ -17,7 +17,9 @@ from unruly_envs import HELLO, Exits, OneTask
 import envs
 from envs import Env, Step, ToolEnv
 from envs.reward_function import reward_function_env
-from verbatim.workers.processes import Pool, WorkerDied, WorkerError
+from verbatim.user_error import UserError
+from verbatim.workers.processes import Pool, WorkerDied
+from verbatim.workers.threads import EnvFailed
 
 FILE = ROOT / "tests" / "helpers" / "unruly_envs.py"
 PATIENCE = 180  # seconds; reached only if a test is about to fail
@@ -104,8 +106,8 @@ def test_an_endless_loop_stops_after_its_timeout(env_class, loop):
 
 def test_an_endless_reward_function_stops_after_its_timeout():
     spinner = Spinner()
-    env = reward_function_env(lambda completions: spinner.spin())()
-    assert play(env, row={"prompt": "?"}, env_timeout=0.5).stop_reason == "timeout"
+    env = reward_function_env(lambda completions: spinner.spin())
+    assert play_all(env, [{"prompt": "?"}], env_timeout=0.5)[0][0].stop_reason == "timeout"
     eventually(spinner.is_still)
 
 
@@ -187,14 +189,15 @@ def test_tools_run_on_a_workers_main_thread():
 
 
 def test_an_env_that_a_worker_cannot_import_says_so():
-    assert "a worker process cannot import" in play(Runs(), env_processes=1).error
+    with pytest.raises(UserError, match="a worker process cannot import"):
+        play(Runs(), env_processes=1)
 
 
 @pytest.mark.slow
 def test_a_pool_keeps_its_worker_until_a_call_overruns_or_ends_it():
     pool = Pool(size=1)
     first = pool.call(os.getpid)
-    with pytest.raises(WorkerError, match="invalid literal"):
+    with pytest.raises(EnvFailed, match="invalid literal"):
         pool.call(int, "x")
     assert pool.call(os.getpid) == first != os.getpid()
     with pytest.raises(TimeoutError):

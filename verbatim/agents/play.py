@@ -1,28 +1,27 @@
-"""Playing an episode whose env is an agent, on the same scheduler as any other. Start at `play_agent`."""
+"""Playing an episode whose env is an agent, on the same sampler as any other. Start at `play_agent`."""
 
+import asyncio
 import copy
 import inspect
 import time
 from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from envs.base import AgentEnv, Endpoint, Message, Reply, Step, image_sources, without_keys
+from envs.base import Message, Reply, Row, Step, image_sources, without_keys
 from envs.tools import total_of
-from episode import Context, Episode, Request, Turn
+from episode import Context, Episode, Request, Turn, TurnIds, count_common, to_bytes
 from verbatim.agents.chat_api import Answer, Choice, ModelCall, Refusal
-from verbatim.agents.server import CallQueue, PendingCall, server_on
+from verbatim.agents.server import AgentLine, episode_over, server_on
 from verbatim.check import hash_ids
-from verbatim.compact import CompactIds, compact, count_common, to_bytes
 from verbatim.console import say
 from verbatim.data.tasks import content_hash
-from verbatim.sampling.conversation import RolloutConfig
-from verbatim.sampling.scheduler import AnyOf, Job, Play
+from verbatim.sampling.conversation import Key, RolloutConfig
+from verbatim.sampling.sampler import Sampler
 from verbatim.user_error import UserError
-from verbatim.workers.results import EnvTimeout, checked_step, describe_failure
-from verbatim.workers.threads import EnvWorker, current_call
+from verbatim.workers.calls import checked_step, run_agent
+from verbatim.workers.threads import EnvFailed, Worker
 
 # ---- The agent's calls as an episode. A call that extends an earlier one joins its conversation ----
 
@@ -37,7 +36,7 @@ class _Conversation:
 class _Reply:
     conversation: _Conversation
     place: int  # among its messages
-    ids: CompactIds
+    ids: TurnIds
 
 
 class CallHistory:
@@ -51,15 +50,10 @@ class CallHistory:
         self.branch_tokens = 0
 
     def add(self, turn: Turn, messages: list[Message], tools: list[dict[str, Any]], reply: Message) -> None:
-        before = self._replies[-1].ids if self._replies else None
-        ids = turn.compact_ids(before)
-        turn.rewritten = before is not None and ids.kept < before.length
-        self._episode.turns.append(turn)
-        compact(self._episode.turns, start=len(self._replies))
-
+        self._episode.add_turn(turn)
         conversation = self._conversation_of(messages, tools)
         conversation.messages += [*messages[len(conversation.messages) :], reply]
-        self._replies.append(_Reply(conversation, len(messages), ids))
+        self._replies.append(_Reply(conversation, len(messages), turn.ids))
 
     def all_messages(self) -> list[Message]:
         return [message for conversation in self._conversations for message in conversation.messages]
@@ -109,80 +103,71 @@ class CallHistory:
 _said: set[str] = set()  # Each note is given once.
 
 
-@dataclass
-class _Sampling:
-    """A call whose replies are with the engine."""
-
-    call: ModelCall
-    pending: PendingCall
-    messages: list[Message]
-    seeds: dict[int, int] = field(default_factory=dict)  # By the number of each request.
-    turns: dict[int, Turn] = field(default_factory=dict)
-
-
 class AgentSession:
-    """The sampling of one agent's calls. Seeds derive from `key`, the job's. `template` is a `ChatTemplate`."""
+    """The sampling of one agent's calls. Seeds derive from `key`, the episode's. `template` is a `ChatTemplate`."""
 
     def __init__(
-        self, key: tuple[Any, ...], line: CallQueue, record: CallHistory, template: Any, settings: RolloutConfig
+        self, history: CallHistory, key: Key, env: Worker, sampler: Sampler, template: Any, settings: RolloutConfig
     ) -> None:
+        self._history = history
         self._key = key
-        self._queue = line
-        self._history = record
+        self._env = env
+        self._sampler = sampler
         self._template = template
         self._settings = settings
-        self._sampling: dict[int, _Sampling] = {}  # By the number of each request.
+        self._under_way: set[asyncio.Future[list[Turn]]] = set()  # The replies of each call that is being sampled.
         self._draws: Counter[int] = Counter()  # How many replies each distinct request has had.
         self._answers: dict[str, tuple[int, int]] = {}  # By id: its turn, and how many instructions it had.
         self._turn_count = 0
         self._calls = 0
         self._parallel_calls = 0
         self._ignored_settings = 0
-        self._surplus: list[tuple[PendingCall, Refusal]] = []  # Calls beyond --max-turns, not yet told so.
         self.limit: Refusal | None = None  # It is set while the newest call is one that a limit refused.
         self.full_contexts: list[Refusal] = []  # Each refusal of a call that was too long.
 
-    def start_calls(self) -> dict[int, Request]:
-        """The requests for the calls that have arrived. A call that cannot be sampled is refused here."""
-        requests: dict[int, Request] = {}
+    async def answer(self, call: ModelCall) -> Answer | Refusal:
+        """Sample the call's replies, and record each as a turn."""
         max_turns = self._settings.max_turns
-        full_before = len(self.full_contexts)
-        for call, pending in self._queue.take():
-            if self._calls >= max_turns:
-                self.limit = Refusal(f"the episode has made all {max_turns} calls of --max-turns.", "max_turns")
-                self._surplus.append((pending, self.limit))
-                continue
-            try:
-                requests |= self._start(call, pending)
-            except Refusal as refusal:
-                self._queue.answer(pending, refusal)
-        if len(self.full_contexts) > full_before:
-            self.limit = self.limit or self.full_contexts[-1]  # A call that came with that one is no answer to it.
-        # That refusal may end the agent. It waits for the calls within the limit, which would otherwise be lost.
-        while self._surplus and not self._sampling:
-            self._queue.answer(*self._surplus.pop())
-        return requests
+        if self._calls >= max_turns:
+            self.limit = Refusal(f"the episode has made all {max_turns} calls of --max-turns.", "max_turns")
+            if self._under_way:  # That refusal may end the agent, and the calls within the limit would be lost.
+                await asyncio.wait(self._under_way)
+            return self.limit
+        try:
+            messages = self._with_pictures([*call.instructions, *self._earlier_messages(call), *call.messages])
+            requests = self._requests(call, messages)
+        except Refusal as refusal:
+            return refusal
+        replies = asyncio.gather(*(self._sampler.sample(request, self._key) for request in requests))
+        self._under_way.add(replies)
+        try:
+            turns = await replies
+        finally:
+            self._under_way.remove(replies)
+        if self._env.newest_call.is_over:
+            return episode_over()  # The agent has ended without this answer, so it had no part in the reward.
 
-    def finish_calls(self, turns: dict[int, Turn]) -> None:
-        for number, turn in turns.items():
-            sampling = self._sampling.pop(number)
-            sampling.turns[number] = turn
-            if len(sampling.turns) == len(sampling.seeds):
-                self._answer(sampling)
+        choices = [self._choice(turn, call, request.seed) for turn, request in zip(turns, requests, strict=True)]
+        answer = Answer(f"{requests[0].seed:016x}", int(time.time()), turns[0].ids.prompt_length, choices)
+        self._answers[answer.id] = (self._turn_count, len(call.instructions))
+        for turn, choice in zip(turns, choices, strict=True):
+            turn.role = call.role
+            turn.trained = call.trained
+            self._history.add(turn, messages, call.tools, choice.message)
+            self._turn_count += 1
+        return answer
 
     def metrics(self) -> dict[str, float]:
         return {
             "endpoint_calls": self._calls,
             "endpoint_parallel_calls": self._parallel_calls,
-            "endpoint_retries": self._queue.retries,
             "endpoint_ignored_settings": self._ignored_settings,
             "endpoint_changed_replies": self._history.changed_replies,
             "endpoint_branch_tokens": self._history.branch_tokens,
         }
 
-    def _start(self, call: ModelCall, pending: PendingCall) -> dict[int, Request]:
+    def _requests(self, call: ModelCall, messages: list[Message]) -> list[Request]:
         settings = self._settings
-        messages = self._with_pictures([*call.instructions, *self._earlier_messages(call), *call.messages])
         prompt = self._prompt(call, messages)
         room = settings.max_context_tokens - len(prompt)
         if room < 1:
@@ -196,17 +181,11 @@ class AgentSession:
         identity = content_hash([len(prompt), hash_ids(prompt), max_tokens, call.stop, call.samples, *images])
         if call.role:
             identity = content_hash([identity, call.role])
-        sampling = _Sampling(call, pending, messages)
-        requests = {}
+        requests = []
         for _ in range(call.samples):
-            number = self._draws.total()
             seed = content_hash([*self._key, identity, self._draws[identity]]) >> 1
             self._draws[identity] += 1
-            sampling.seeds[number] = seed
-            self._sampling[number] = sampling
-            requests[number] = Request(
-                list(prompt), max_tokens, seed, settings.temperature, settings.top_p, call.stop, images
-            )
+            requests.append(Request(prompt, max_tokens, seed, settings.temperature, settings.top_p, call.stop, images))
         return requests
 
     def _earlier_messages(self, call: ModelCall) -> list[Message]:
@@ -251,7 +230,7 @@ class AgentSession:
     def _count(self, call: ModelCall) -> None:
         self.limit = None
         self._calls += 1
-        if self._sampling:
+        if self._under_way:
             self._parallel_calls += 1
         if call.ignored:
             self._ignored_settings += 1
@@ -260,21 +239,6 @@ class AgentSession:
                 f"note: the agent sets {', '.join(call.ignored)}. The endpoint ignores such settings, since the "
                 "trainer must see what was sampled. endpoint_ignored_settings counts the calls that have any.",
             )
-
-    def _answer(self, sampling: _Sampling) -> None:
-        call = sampling.call
-        turns = [sampling.turns[number] for number in sampling.seeds]
-        seeds = list(sampling.seeds.values())
-        choices = [self._choice(turn, call, seed) for turn, seed in zip(turns, seeds, strict=True)]
-        answer = Answer(f"{seeds[0]:016x}", int(time.time()), len(turns[0].prompt_ids), choices)
-        if not self._queue.answer(sampling.pending, answer):
-            return  # The agent has ended without it, so it had no part in the reward.
-        self._answers[answer.id] = (self._turn_count, len(call.instructions))
-        for turn, choice in zip(turns, choices, strict=True):
-            turn.role = call.role
-            turn.trained = call.trained
-            self._history.add(turn, sampling.messages, call.tools, choice.message)
-            self._turn_count += 1
 
     def _choice(self, turn: Turn, call: ModelCall, seed: int) -> Choice:
         template = self._template
@@ -339,42 +303,26 @@ def say_once(name: str, note: str) -> None:
 _STOP_REASONS = {"max_turns": "max_turns", "context_length_exceeded": "context"}  # By the code of a refusal.
 
 
-def play_agent(job: Job, episode: Episode, worker: EnvWorker, template: Any, settings: RolloutConfig) -> Play:
+async def play_agent(
+    episode: Episode, row: Row, key: Key, env: Worker, sampler: Sampler, template: Any, settings: RolloutConfig
+) -> None:
     """Run the agent, and sample a turn for each call that it makes to the endpoint."""
-    env = worker.env
-    assert isinstance(env, AgentEnv)
-    if getattr(env.run, "__func__", None) is AgentEnv.run:
-        raise UserError(f"{type(env).__name__} needs a run(task, endpoint) method.")
-    server = server_on(settings.agent_host)
-    if not settings.max_context_tokens:  # This is the trial at start-up, which runs no agent.
-        episode.stop_reason = "context"
-        return
-
-    queue = CallQueue()
     history = CallHistory(episode)
-    session = AgentSession(job.key, queue, history, template, settings)
-
-    def run(endpoint: Endpoint) -> Any:
-        queue.clock = current_call.get() or queue.clock
-        return env.run(copy.deepcopy(job.task.row), endpoint)
-
+    session = AgentSession(history, key, env, sampler, template, settings)
+    line = AgentLine(env, session.answer)
     try:
-        with server.opened(queue) as endpoint:
-            running = worker.call(lambda: run(endpoint))
-            running.add_done_callback(lambda _: queue.close())
-            while not running.done():
-                turns = yield AnyOf(session.start_calls(), queue.wakeup())
-                session.finish_calls(turns)
-    except EnvTimeout as timeout:
-        _conclude(episode, session, timeout, has_returned=False)
+        with server_on(settings.agent_host).opened(line) as endpoint:
+            returned = await env.call(run_agent, row, endpoint)
+    except EnvFailed as error:
+        _conclude(episode, session, error, has_returned=False)
     else:
-        _conclude(episode, session, _outcome(running, episode), has_returned=running.exception() is None)
+        _conclude(episode, session, _outcome(returned, episode), has_returned=True)
     finally:
         history.finish()
-        episode.metrics |= session.metrics()
+        episode.metrics |= session.metrics() | {"endpoint_retries": line.retries}
 
 
-def _conclude(episode: Episode, session: AgentSession, outcome: Step | BaseException, has_returned: bool) -> None:
+def _conclude(episode: Episode, session: AgentSession, outcome: Step | UserError, has_returned: bool) -> None:
     """End the episode. An agent that a limit has stopped has run out, as any episode may, however it then ends.
 
     If that were a failure, running out would never be penalised.
@@ -382,7 +330,7 @@ def _conclude(episode: Episode, session: AgentSession, outcome: Step | BaseExcep
     limit = session.limit
     if not limit and has_returned and not episode.turns:
         raise UserError("the agent made no call to the model. Give its client the endpoint's URL and key.")
-    if not limit and isinstance(outcome, BaseException):
+    if not limit and isinstance(outcome, UserError):
         limit = _earlier_refusal(outcome, session)
         if not limit:
             raise outcome
@@ -392,17 +340,14 @@ def _conclude(episode: Episode, session: AgentSession, outcome: Step | BaseExcep
     elif isinstance(outcome, Step):
         episode.add_late_step(outcome)
     else:
-        last_line = describe_failure(outcome).rpartition("\n")[2]
+        last_line = str(outcome).rpartition("\n")[2]
         say_once("ran out", f"note: an agent that runs out of turns or context with no reward scores 0: {last_line}")
 
 
-def _outcome(running: Future[Any], episode: Episode) -> Step | BaseException:
-    """The agent's reward, or the reason why it gave none."""
-    error = running.exception()
-    if error is not None:
-        return error
+def _outcome(returned: Any, episode: Episode) -> Step | UserError:
+    """The agent's reward, or the reason why what it returned is none."""
     try:
-        return checked_step(_as_step(running.result(), episode), "run")
+        return checked_step(_as_step(returned, episode), "run")
     except UserError as invalid:
         return invalid
 
@@ -418,12 +363,12 @@ def _as_step(returned: Any, episode: Episode) -> Step:
     return Step(total_of(returned, "run"), metrics=metrics)
 
 
-def _earlier_refusal(error: BaseException, session: AgentSession) -> Refusal | None:
+def _earlier_refusal(error: UserError, session: AgentSession) -> Refusal | None:
     """The refusal of a full context that the error came of, though a later call was accepted.
 
     The endpoint cannot tell whether that call ran in parallel or the agent had compacted. Only the last error can.
     """
-    last_error = describe_failure(error).rpartition("Traceback (most recent call last):")[2]
+    last_error = str(error).rpartition("Traceback (most recent call last):")[2]
     for refusal in session.full_contexts:
         last_words = refusal.message[-20:]  # They have no quote that a repr would escape.
         if last_words in last_error or str(refusal.code) in last_error:

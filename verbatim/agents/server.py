@@ -7,10 +7,10 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -24,7 +24,7 @@ from verbatim.agents import chat_api, responses_api
 from verbatim.agents.chat_api import MODEL_NAME, Answer, ModelCall, Refusal
 from verbatim.user_error import UserError
 from verbatim.workers.processes import allow_many_open_files
-from verbatim.workers.threads import EnvCall, loop_on_thread
+from verbatim.workers.threads import Worker, loop_on_thread
 
 MAX_REQUEST_BYTES = 16 * 2**20
 _BACKLOG = 4096  # All of a step's agents connect at once.
@@ -39,25 +39,25 @@ def episode_over() -> Refusal:
 class PendingCall:
     """A call that has arrived. A retry of it waits for the same outcome."""
 
-    outcome: Future[Answer | Refusal] = field(default_factory=Future)
+    outcome: Future[Answer | Refusal]
     was_abandoned: bool = False  # Its client stopped waiting before the answer came.
 
 
-class CallQueue:
-    """One episode's calls, on their way from the server's thread to the scheduler's."""
+class AgentLine:
+    """One episode's calls. They arrive on the server's thread, and `answer` runs for each on the rollout's loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker: Worker, answer: Callable[[ModelCall], Coroutine[Any, Any, Answer | Refusal]]) -> None:
         self.key = new_key()
-        self.clock = EnvCall()  # It times the agent, and is paused while a call waits.
+        self.worker = worker  # Its newest call is the agent's `run`.
         self.retries = 0
+        self._answer = answer
+        self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._calls: dict[bytes, list[PendingCall]] = {}  # By a digest of the request.
-        self._inbox: list[tuple[ModelCall, PendingCall]] = []
-        self._wakeup: Future[None] = Future()
         self._is_closed = False
 
     def ask(self, call: ModelCall, digest: bytes, is_retry: bool) -> PendingCall:
-        """Queue a call. An equal request is a new sample, unless it is marked as a retry or the first was abandoned."""
+        """Start a call. An equal request is a new sample, unless it is marked as a retry or the first was abandoned."""
         with self._lock:
             if self._is_closed:
                 raise episode_over()
@@ -69,59 +69,29 @@ class CallQueue:
                 self.retries += 1
                 repeated[0].was_abandoned = False
                 return repeated[0]
-            pending = PendingCall()
-            earlier.append(pending)
-            self._inbox.append((call, pending))
-            self._wake()
-            return pending
+            earlier.append(PendingCall(asyncio.run_coroutine_threadsafe(self._answer(call), self._loop)))
+            return earlier[-1]
 
     def answers(self) -> list[Answer]:
         """The answers that the agent has been given so far."""
-        with self._lock:
-            outcomes = [pending.outcome for same in self._calls.values() for pending in same]
-        results = [outcome.result() for outcome in outcomes if outcome.done()]
+        results = [outcome.result() for outcome in self._outcomes() if outcome.done() and not outcome.cancelled()]
         return [result for result in results if isinstance(result, Answer)]
 
-    def take(self) -> list[tuple[ModelCall, PendingCall]]:
-        with self._lock:
-            taken = self._inbox
-            self._inbox = []
-            return taken
-
-    def wakeup(self) -> Future[None]:
-        """A future that is done as soon as there is a call to take, or the queue is closed."""
-        with self._lock:
-            if self._wakeup.done() and not self._inbox and not self._is_closed:
-                self._wakeup = Future()
-            return self._wakeup
-
     def close(self) -> None:
-        """Refuse the calls that are still waiting, and all later ones."""
+        """Refuse the calls that are still waiting, and all later ones. It raises any error of ours in a call."""
+        self._is_closed = True
+        ended = [outcome for outcome in self._outcomes() if not outcome.cancel()]
+        for outcome in ended:
+            outcome.result()
+
+    def _outcomes(self) -> list[Future[Answer | Refusal]]:
         with self._lock:
-            self._is_closed = True
-            self._inbox = []
-            for same in self._calls.values():
-                for pending in same:
-                    if not pending.outcome.done():
-                        pending.outcome.set_result(episode_over())
-            self._wake()
-
-    def answer(self, asked: PendingCall, outcome: Answer | Refusal) -> bool:
-        """Give a call its outcome. Returns whether that came before the queue was closed."""
-        with self._lock:
-            if self._is_closed:
-                return False
-            asked.outcome.set_result(outcome)
-            return True
-
-    def _wake(self) -> None:
-        if not self._wakeup.done():
-            self._wakeup.set_result(None)
+            return [pending.outcome for same in self._calls.values() for pending in same]
 
 
-# ---- The server, which finds a request's queue by its API key ----
+# ---- The server, which finds a request's line by its API key ----
 
-_QUEUE = web.RequestKey("queue", CallQueue)
+_LINE = web.RequestKey("line", AgentLine)
 
 
 @cache
@@ -130,10 +100,10 @@ def server_on(host: str) -> "Server":
 
 
 class Server:
-    """The endpoint. A request's API key says which episode's queue it joins."""
+    """The endpoint. A request's API key says which episode's line it joins."""
 
     def __init__(self, host: str) -> None:
-        self._queues: dict[str, CallQueue] = {}  # By key.
+        self._lines: dict[str, AgentLine] = {}  # By key.
         allow_many_open_files()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -148,13 +118,13 @@ class Server:
         asyncio.run_coroutine_threadsafe(self._listen(listener), loop_on_thread("endpoint")).result()
 
     @contextmanager
-    def opened(self, line: CallQueue) -> Iterator[Endpoint]:
-        """The endpoint of one episode. The queue's key is accepted for as long as this lasts."""
-        self._queues[line.key] = line
+    def opened(self, line: AgentLine) -> Iterator[Endpoint]:
+        """The endpoint of one episode. The line's key is accepted for as long as this lasts."""
+        self._lines[line.key] = line
         try:
             yield Endpoint(self.base_url, line.key, MODEL_NAME)
         finally:
-            del self._queues[line.key]
+            del self._lines[line.key]
             line.close()
 
     async def _listen(self, listener: socket.socket) -> None:
@@ -174,10 +144,10 @@ class Server:
         """Checks the key before the body is read, and gives each error OpenAI's shape."""
         try:
             _, _, key = request.headers.get("Authorization", "").partition(" ")
-            queue = self._queues.get(key)
-            if queue is None:
+            line = self._lines.get(key)
+            if line is None:
                 raise episode_over()
-            request[_QUEUE] = queue
+            request[_LINE] = line
             return await handler(request)
         except Refusal as error:
             refusal = error
@@ -191,7 +161,7 @@ class Server:
 
 
 async def _answer(api: ModuleType, request: web.Request) -> web.Response:
-    queue = request[_QUEUE]
+    line = request[_LINE]
     data = await request.read()
     try:
         # A tool may have printed the agent's variables. The key must not reach a prompt, since prompts are logged.
@@ -201,7 +171,7 @@ async def _answer(api: ModuleType, request: web.Request) -> web.Response:
     if not isinstance(body, dict):
         raise Refusal("the request must be a JSON object.")
     if api is responses_api:
-        body = responses_api.with_items_filled_in(body, queue.answers)
+        body = responses_api.with_items_filled_in(body, line.answers)
 
     # OpenAI's clients number their tries. Others may name each request, and send that name again.
     request_name = request.headers.get("Idempotency-Key", "")
@@ -209,18 +179,21 @@ async def _answer(api: ModuleType, request: web.Request) -> web.Response:
     digest = hashlib.sha256(f"{request.path} {request_name!r} ".encode() + data).digest()
     call = api.read_call(body)
     call.take_role_from(body.get("model"))
-    pending = queue.ask(call, digest, is_retry)
+    pending = line.ask(call, digest, is_retry)
     was_answered = pending.outcome.done()
+    clock = line.worker.newest_call
     start = time.monotonic()
+    waiting = asyncio.wrap_future(pending.outcome)
     try:
-        with queue.clock.paused():
-            outcome = await asyncio.shield(asyncio.wrap_future(pending.outcome))
+        with clock.paused():
+            await asyncio.wait([waiting])
     except asyncio.CancelledError:
         pending.was_abandoned = True
         raise
+    outcome = episode_over() if waiting.cancelled() else waiting.result()
     if was_answered or isinstance(outcome, Refusal):
         # Nothing was sampled for this call. If its wait were free, an agent could retry for ever.
-        queue.clock.charge(min(time.monotonic() - start, _MAX_CHARGE_SECONDS))
+        clock.charge(min(time.monotonic() - start, _MAX_CHARGE_SECONDS))
     if isinstance(outcome, Refusal):
         raise outcome
     if body.get("stream"):

@@ -44,7 +44,6 @@ from verbatim.data.tasks import (
 )
 from verbatim.disk import files_by_step
 from verbatim.messages import as_messages, text_of
-from verbatim.run.shared_flags import completed
 from verbatim.templates.message_forms import PREFILL_KEY, as_text_message, joined_message
 from verbatim.templates.probe_messages import REASONING_FIELDS
 from verbatim.templates.renderer import Renderer
@@ -419,7 +418,6 @@ class Conversations:
         limit: int,
         record: DataRecord | None = None,
     ) -> None:
-        args = completed(args)
         self.source = source
         self.template = template
         self.limit = limit
@@ -534,7 +532,7 @@ class Conversations:
         episodes = []
         for position in positions:
             turns = self._turns(int(self.indices[position]))
-            if turns and all(len(turn.prompt_ids) + len(turn.sampled_ids) <= self.limit for turn in turns):
+            if turns and all(turn.ids.length <= self.limit for turn in turns):
                 episodes.append(Episode(position, turns=turns))
         return episodes
 
@@ -630,7 +628,6 @@ def load_conversations(
 ) -> tuple[Conversations | MixedConversations, Conversations | MixedConversations | None]:
     """The conversations to train on, and those to evaluate on. `record` keeps the held-out split of a resumed run."""
     record = record or DataRecord()
-    args = completed(args)
     sources = as_list(args.data)
     train_sets = [Conversations(source, "train", args, template, limit, record) for source in sources]
     eval_sets = []

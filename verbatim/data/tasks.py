@@ -29,7 +29,7 @@ from envs.base import Env, Row
 from episode import copy_nested, loggable
 from verbatim.data.files import SUFFIXES, Rows
 from verbatim.data.rows import checking_images, find, prompt_identity, row_images, tool_settings
-from verbatim.loading import BUILT_IN, load, load_built_in
+from verbatim.loading import BUILT_IN, accepted, load, load_built_in
 from verbatim.messages import as_messages, text_of
 from verbatim.user_error import UserError
 
@@ -49,6 +49,10 @@ class Task:
     row: Row
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # all of them, of which `make_env` has its own
     source: str = ""  # the name of its data set, where there are several
+
+    @property
+    def env_class(self) -> Any:
+        return getattr(self.make_env, "func", self.make_env)
 
     @cached_property
     def id(self) -> str:
@@ -169,16 +173,6 @@ def row_for(env_class: type[Env], rows: Sequence[Row], row: Row) -> Row:
     if isinstance(rows, Rows) and env_class.wants_null_cells:
         return rows.with_null_cells(row)
     return row
-
-
-def accepted(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Those of `kwargs` that `function` takes."""
-    if not kwargs:
-        return {}
-    parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return dict(kwargs)
-    return {key: value for key, value in kwargs.items() if key in parameters}
 
 
 # ---- A row's hash, and its record in an episode ----
@@ -482,7 +476,7 @@ def load_tasks(
     if options.reward_weights is not None:
         for name in reader.env_names:
             load_env(name).check_reward_weights(options.reward_weights)
-    return {split: _combined(sets[split], sources[split], split, options.weights) for split in sets}
+    return {split: _combined(sets[split], sources[split], split, options.weights) for split in splits}
 
 
 def set_names(sources: Sequence[str]) -> list[str]:

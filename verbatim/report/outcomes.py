@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from episode import Episode
+from episode import Episode, Turn
 from verbatim.run.metrics import grouped, is_tied
 
 _MOST_LISTED = 200
@@ -32,7 +32,7 @@ _SOME_LEFT_OUT = Use("not known", "Not known to be trained: the step left some e
 
 def without_ids(episode: Episode) -> Episode:
     """The episode without its ids and log-probs, so that a whole step of long episodes fits in memory."""
-    turns = [replace(turn, prompt_ids=[], sampled_ids=[], logprobs=[]) for turn in episode.turns]
+    turns = [replace(turn, ids=Turn.of([], []).ids, packed_logprobs=b"") for turn in episode.turns]
     return replace(episode, turns=turns)
 
 

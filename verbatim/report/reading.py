@@ -12,7 +12,7 @@ from verbatim.report.pictures import picture_hashes, read_picture
 from verbatim.report.seeds import costs_by_step
 from verbatim.report.tokens import TokenTexts, token_ids, token_spans
 from verbatim.run.branches import is_checkpoint
-from verbatim.run.folder import _in_words, commit_to_resume, flags_at, read_config, read_metrics, setting_of
+from verbatim.run.folder import commit_to_resume, flags_at, in_words, read_config, read_metrics, setting_of
 from verbatim.run.log import read_scores, score_lines
 from verbatim.user_error import UserError
 
@@ -116,7 +116,7 @@ def read_run(run: Path, steps: int, episodes: int, tokenizer: str | None) -> dic
     return {
         "flags": flags,
         "setting": setting_of(config),
-        "changes": [{"step": change["step"], "text": _in_words(change)} for change in config.get("changes", [])],
+        "changes": [{"step": change["step"], "text": in_words(change)} for change in config.get("changes", [])],
         "branched_from": config.get("branched_from"),
         "rows": rows,
         "costs": costs_by_step(rows),

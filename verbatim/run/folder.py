@@ -6,12 +6,11 @@ import json
 import os
 import secrets
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import filelock
@@ -22,7 +21,7 @@ from verbatim.data.tasks import DataRecord, as_list, content_hash
 from verbatim.disk import files_by_step, write_atomically
 from verbatim.loading import in_start_folder
 from verbatim.model_files import ModelSource, Revision, check_same_weights
-from verbatim.run.shared_flags import completed, is_finite, trial_id
+from verbatim.run.shared_flags import is_finite, trial_id
 from verbatim.user_error import UserError
 
 if TYPE_CHECKING:
@@ -128,7 +127,7 @@ def saved_data(out: str | None) -> dict[str, Any] | None:
 @in_start_folder()
 def data_record(args: argparse.Namespace) -> DataRecord:
     """What the run in --out has recorded of its data. A source that is new to it gets rows held out of its own."""
-    out = completed(args).out
+    out = args.out
     saved = saved_data(out)
     if not out or saved is None:
         return DataRecord(saved)
@@ -174,16 +173,18 @@ class RunFolder:
         template_source: str,
         models: Mapping[str, ModelSource] | None = None,
         data: dict[str, Any] | None = None,
+        need_critic: Collection[str] = (),
     ) -> None:
         """`models` are those whose revisions to record and check, by the flag that names each. `data` is only saved."""
         self._data = data
+        self._need_critic = need_critic
         self.trained_questions = np.array([], np.uint64)  # `record` saves them.
         self._changes: list[dict[str, Any]] = []  # Those that --allow-changes has let through. Only rank 0 knows them.
         self._evaluation_differs = False  # These two compare this start with the run that it resumes.
         self._holds_out_trained_rows = False
         self._revisions = {flag: model.revision(ranks) for flag, model in (models or {}).items()}
         flags = vars(args)
-        defaults = completed(args).defaults
+        defaults = args.defaults
         self._template_source = template_source
         with in_start_folder():
             try:
@@ -209,7 +210,7 @@ class RunFolder:
         earlier = [change | {"step": min(change["step"], done)} for change in self.config.get("changes", [])]
         made = [{"step": done, **change} for change in self._changes]
         for change in made:
-            say(f"note: after step {done}, {_in_words(change)}.")
+            say(f"note: after step {done}, {in_words(change)}.")
         if self._holds_out_trained_rows:
             say("warning: the rows that are now held out may have been trained on. Pass --eval-data for unseen ones.")
         recorded = {"has_saved": done > 0, "changes": earlier + made, "evaluation_breaks": self._breaks(done)}
@@ -251,7 +252,7 @@ class RunFolder:
             # A flag that is newer than the run counts as its default, which is the behaviour that the run had.
             saved["flags"] = defaults | saved["flags"]
             as_saved = json.loads(json.dumps(config))  # so that a tuple, for one, compares as the list it becomes
-            self._changes = _changes_to_run(path, saved, as_saved, self._template_source)
+            self._changes = _changes_to_run(path, saved, as_saved, self._template_source, self._need_critic)
             if _has_trained(path):
                 new_flags = as_saved["flags"]
                 replaced = {change["flag"] for change in self._changes}
@@ -288,7 +289,7 @@ class RunFolder:
             raise UserError(f"--out {path} cannot be used: {error.strerror}.") from None
 
 
-def _in_words(change: dict[str, Any]) -> str:
+def in_words(change: dict[str, Any]) -> str:
     if change["flag"] == TEMPLATE_TEXT:
         return "the chat template has another text"
     name = change["flag"].replace("_", "-")
@@ -321,7 +322,7 @@ def _check_empty_or_a_run(path: Path) -> None:
 
 
 def _changes_to_run(
-    path: Path, saved: dict[str, Any], config: dict[str, Any], template_source: str
+    path: Path, saved: dict[str, Any], config: dict[str, Any], template_source: str, need_critic: Collection[str]
 ) -> list[dict[str, Any]]:
     """How this start differs from the run that is in `path`. It raises if that is not allowed."""
     rows = read_metrics(path)
@@ -337,9 +338,9 @@ def _changes_to_run(
     is_new_branch = "branched_from" in saved and last_step <= saved["branched_from"]["step"]
     allows_changes = new.get("allow_changes") or is_new_branch
     names = changed_flags(old, new)
-    reasons = [reason for name in names if (reason := why_fixed(name, old, new))]
+    reasons = [reason for name in names if (reason := why_fixed(name, old, new, need_critic))]
     if reasons and allows_changes:
-        names = [name for name in names if why_fixed(name, old, new)]
+        names = [name for name in names if why_fixed(name, old, new, need_critic)]
     if reasons or (names and not allows_changes):
         listed = "; ".join(describe(name, old, new) for name in names)
         way_out = "Restore them, choose another folder, or pass --allow-changes."
@@ -422,14 +423,12 @@ def setting_of(config: dict[str, Any]) -> str:
     return f"{env}-{content_hash([flags, changes]):016x}"[:-8]
 
 
-def why_fixed(name: str, old: Flags, new: Flags) -> str | None:
+def why_fixed(name: str, old: Flags, new: Flags, need_critic: Collection[str]) -> str | None:
     """Why a flag that differs cannot change even with --allow-changes, or None if it can."""
     if name in ("model", "lora_rank", "lora_alpha"):
         return "the checkpoint's weights depend on it"
-    if name == "advantage":
-        need_critic = resolve_name("advantages:NEED_CRITIC")  # A fork may have added to it.
-        if (old[name] in need_critic) != (new[name] in need_critic):
-            return "it would add or remove the critic"
+    if name == "advantage" and (old[name] in need_critic) != (new[name] in need_critic):
+        return "it would add or remove the critic"
     if name in ("max_staleness", "prompts_per_step") and old.get("max_staleness"):
         return "the checkpoint lists the groups that were in flight"
     return None

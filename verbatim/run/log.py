@@ -1,6 +1,5 @@
 """Where a run's results go: the console, JSONL files, and wandb."""
 
-import argparse
 import json
 import math
 import os
@@ -21,7 +20,6 @@ from verbatim.disk import append_whole, files_by_step, write_atomically
 from verbatim.ranks import Ranks
 from verbatim.run.folder import RunFolder, has_evaluation, read_config, read_metrics, setting_of
 from verbatim.run.metrics import grouped
-from verbatim.run.shared_flags import completed
 from verbatim.user_error import UserError, first_line
 
 # The metrics in the console's line, each with its label and its format.
@@ -71,10 +69,17 @@ class RunLog:
     Making one is the first change to a run's folder, so do it after all that could refuse a resume.
     """
 
-    def __init__(self, folder: RunFolder | None, args: argparse.Namespace, ranks: Ranks, done: int = 0) -> None:
-        args = completed(args)
-        self.steps = args.steps
-        self.episode_limit = args.log_episodes  # a negative limit keeps all
+    def __init__(
+        self,
+        folder: RunFolder | None,
+        ranks: Ranks,
+        steps: int,
+        episode_limit: int,
+        wandb_project: str | None = None,
+        done: int = 0,
+    ) -> None:
+        self.steps = steps
+        self.episode_limit = episode_limit  # a negative limit keeps all
         self.done = done
         self.path: Path | None = None  # None where nothing is written
         self.rows: dict[int, dict[str, Any]] = {}  # by step
@@ -84,8 +89,8 @@ class RunLog:
             self.path = folder.path
             folder.record(done)
             self._drop_later_steps()
-            if args.wandb_project:
-                self.wandb = WandbLog(args.wandb_project, self.path, read_config(self.path), say)
+            if wandb_project:
+                self.wandb = WandbLog(wandb_project, self.path, read_config(self.path), say)
             if done:
                 say(f"resuming {folder.typed_path} after step {done}")
             else:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from itertools import pairwise
 from statistics import fmean, mean, pstdev, stdev
 from typing import Any
 
@@ -185,3 +186,30 @@ class TieWatch:
                 "expect, and that --max-turn-tokens does not cut them (episode/cut_turns). If all score high, the "
                 "tasks are too easy. If the replies are all alike, raise --temperature."
             )
+
+
+_LONG_PROMPT = 1024  # tokens
+
+
+class CacheWatch:
+    """Notices an engine whose cache is too small for its episodes, which otherwise is only slow."""
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def metrics(self, episodes: list[Episode], prompt_tokens: int, cached_tokens: int) -> dict[str, float]:
+        """The share of the episodes' prompt tokens that came from the engines' caches."""
+        if not prompt_tokens:
+            return {}
+        reusable = 0  # the tokens of long prompts that the next turn went on from
+        for episode in episodes:
+            for turn, next_turn in pairwise(episode.turns):
+                if turn.ids.prompt_length >= _LONG_PROMPT and not next_turn.rewritten:
+                    reusable += turn.ids.prompt_length
+        if cached_tokens < reusable / 2 and not self._has_warned:
+            self._has_warned = True
+            say(
+                "warning: long episodes are being prefilled again at each turn, since the engine's cache does not keep "
+                "them. Lower --max-running-episodes, or raise --gpu-memory-fraction (on a CPU, --cpu-kv-cache-gib).",
+            )
+        return {"tokens/cached_share": cached_tokens / prompt_tokens}

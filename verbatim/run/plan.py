@@ -14,8 +14,7 @@ from verbatim.hardware import compute_dtype
 from verbatim.loading import in_start_folder
 from verbatim.model_files import context_limit, fetch_config, load_config
 from verbatim.ranks import Ranks
-from verbatim.run.shared_flags import completed, is_left_open
-from verbatim.training.memory import FAMILIES, GIB, Held, MemorySettings, Shape, settings_of
+from verbatim.training.memory import FAMILIES, GIB, Held, MemorySettings, Shape
 from verbatim.training.sequence_parallel import check_size, sizes_that_work
 from verbatim.user_error import UserError
 
@@ -57,7 +56,7 @@ class Job:
         job = cls(held, context_limit(folder, args.max_context_tokens), None, hybrid_shard=args.hybrid_shard)
         if "engine" in args:
             job.engine = "transformers" if args.engine == "transformers" else "vllm"
-        if args.reward_model and not args.reward_model_url:
+        if job.engine and args.reward_model and not args.reward_model_url:
             job.reward_model = _shape(_config_folder(args.reward_model))
         return job
 
@@ -163,9 +162,8 @@ class Plan:
         return self.job.context * shape.cache_bytes / min(self.settings.tensor_parallel, shape.key_heads)
 
 
-def choose(job: Job, args: argparse.Namespace, gpus: int, per_node: int, capacity: float) -> Plan:
-    """The cheapest plan that fits, or else the closest, among those that obey the flags which the user gave."""
-    given = settings_of(args)
+def choose(job: Job, given: dict[str, Any], gpus: int, per_node: int, capacity: float) -> Plan:
+    """The cheapest plan that fits, or else the closest, among those that obey the settings which are `given`."""
     configs = [held.shape.config for held in job.held]
     sizes = sorted(set.intersection(*(set(sizes_that_work(config, per_node)) for config in configs)))
     options: dict[str, list[Any]] = {
@@ -176,12 +174,18 @@ def choose(job: Job, args: argparse.Namespace, gpus: int, per_node: int, capacit
         "offload": [False, True] if job.engine else [False],
         "tensor_parallel": sizes if job.engine == "vllm" else [1],
     }
-    options = {name: values for name, values in options.items() if is_left_open(args, name)}
+    options = {name: values for name, values in options.items() if name not in given}
     plans = []
     for values in itertools.product(*options.values()):
-        plan = Plan(job, replace(given, **dict(zip(options, values, strict=True))), gpus, per_node, capacity)
-        plans.append(plan.with_largest_engine() if is_left_open(args, "gpu_memory_fraction") else plan)
+        plan = Plan(job, MemorySettings(**given, **dict(zip(options, values, strict=True))), gpus, per_node, capacity)
+        plans.append(plan if "gpu_memory_fraction" in given else plan.with_largest_engine())
     return min(plans, key=lambda plan: (plan.shortfall, plan.cost))
+
+
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The memory settings that the user has given, or set in a program."""
+    own = {name: value for name, value in vars(args).items() if name in MemorySettings.__annotations__}
+    return {name: value for name, value in own.items() if name in args.given or value != args.defaults[name]}
 
 
 def _as_flags(plan: Plan) -> str:
@@ -206,14 +210,15 @@ def print_plan(args: argparse.Namespace, has_critic: bool = False) -> int:
         return 0
     for held in job.held:
         check_size(args.sequence_parallel, held.shape.config, gpus)
-    if gpus % args.tensor_parallel:
+    given = given_settings(args)
+    if gpus % given.get("tensor_parallel", 1):
         raise UserError(f"--tensor-parallel {args.tensor_parallel} must divide the number of GPUs, {gpus}.")
 
-    def on(count: int, size: float, flags: argparse.Namespace = args) -> Plan:
+    def on(count: int, size: float, settings: dict[str, Any]) -> Plan:
         per_node = count if count <= _GPUS_PER_NODE else math.gcd(count, _GPUS_PER_NODE)
-        return choose(job, flags, count, per_node, size * GIB)
+        return choose(job, settings, count, per_node, size * GIB)
 
-    plan = on(gpus, gib)
+    plan = on(gpus, gib, given)
     say(f"{args.model} at {job.context:,} tokens on {gpus}x{gib:g}. Of each GPU, {plan.usable / GIB:g} GiB are usable.")
     for phase, size in plan.phases.items():
         say(f"  {phase:8}{size / GIB:6.1f} GiB")
@@ -225,18 +230,17 @@ def print_plan(args: argparse.Namespace, has_critic: bool = False) -> int:
         return 0
 
     say(f"It does not fit: each GPU lacks {plan.shortfall / GIB:.1f} GiB.")
-    no_settings = completed(argparse.Namespace())
     ways = []
-    if not (freely := on(gpus, gib, no_settings)).shortfall:
+    if not (freely := on(gpus, gib, {})).shortfall:
         ways.append(f"with {_as_flags(freely)}")
     for context in (job.context // 2**power for power in range(1, 8)):
-        if not choose(replace(job, context=context), args, gpus, plan.per_node, plan.capacity).shortfall:
+        if not choose(replace(job, context=context), given, gpus, plan.per_node, plan.capacity).shortfall:
             ways.append(f"with --max-context-tokens {context}")
             break
     with_lora = replace(job, held=[Held.policy(job.held[0].shape, lora_rank=16), *job.held[1:]])
-    if not args.lora_rank and not choose(with_lora, args, gpus, plan.per_node, plan.capacity).shortfall:
+    if not args.lora_rank and not choose(with_lora, given, gpus, plan.per_node, plan.capacity).shortfall:
         ways.append("with --lora-rank 16")
-    ways += [f"on {count}x{size}" for count, size in _OTHER_MACHINES if not on(count, size, no_settings).shortfall][:1]
+    ways += [f"on {count}x{size}" for count, size in _OTHER_MACHINES if not on(count, size, {}).shortfall][:1]
     say(f"It would fit {', or '.join(ways)}." if ways else "It would not fit on 64x80 either.")
     return 1
 
@@ -251,7 +255,7 @@ def settle_memory_flags(args: argparse.Namespace, ranks: Ranks, has_critic: bool
         try:
             if compute_dtype(args.dtype) != torch.bfloat16:
                 raise _CannotCount("it does not compute in bfloat16")
-            plan = choose(Job.from_flags(args, has_critic), args, ranks.count, ranks.per_node, capacity)
+            plan = choose(Job.from_flags(args, has_critic), given_settings(args), ranks.count, ranks.per_node, capacity)
         except _CannotCount as reason:
             say(f"note: the memory plan cannot count this run, since {reason}. The flags stay as they are.")
             return {}

@@ -1,6 +1,7 @@
 """What every script works out from its flags before any weights load."""
 
 import argparse
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -10,20 +11,23 @@ from verbatim.loading import in_start_folder
 from verbatim.model_files import ModelSource, context_limit, load_config
 from verbatim.ranks import Ranks
 from verbatim.run.folder import RunFolder, commit_to_resume, data_record
-from verbatim.run.shared_flags import completed
 from verbatim.training.sequence_parallel import check_size
+from verbatim.training.sharding import ModelConfig
 from verbatim.user_error import UserError
 
 
 class Setup:
     """A run's ranks, models and chat template. `template_class` is `ChatTemplate`, which lies above this package."""
 
-    def __init__(self, args: argparse.Namespace, ranks: Ranks, template_class: Any) -> None:
-        self.args = completed(args)
+    def __init__(
+        self, args: argparse.Namespace, ranks: Ranks, model: str, template_class: Any, sequence_parallel: int = 1
+    ) -> None:
+        self.args = args
         self.ranks = ranks
         self.models: dict[str, ModelSource] = {}  # by the flag that names each
-        self.model_folder = self.fetch_model("model", args.model).folder
         self._template_class = template_class
+        self._sequence_parallel = sequence_parallel
+        self.model_folder = self.fetch_model("model", model).folder
 
     def fetch_model(self, flag: str, name: str, weights: bool = True) -> ModelSource:
         """The model that a flag names, at the revision that the run began with."""
@@ -35,8 +39,8 @@ class Setup:
                 f"{name} holds a LoRA adapter (adapter_config.json) beside its weights, and it would be left out. "
                 "Merge it with peft's merge_and_unload and save that in a new folder, or move the adapter's files away."
             )
-        if flag != "reward_model" and self.args.sequence_parallel > 1:
-            check_size(self.args.sequence_parallel, load_config(self.models[flag].folder), self.ranks.count)
+        if flag != "reward_model" and self._sequence_parallel > 1:
+            check_size(self._sequence_parallel, load_config(self.models[flag].folder), self.ranks.count)
         return self.models[flag]
 
     @cached_property
@@ -56,10 +60,24 @@ class Setup:
     def data_record(self) -> DataRecord:
         return data_record(self.args)
 
-    def claim_folder(self, script: str) -> RunFolder:
+    def model_config(self, make_optimizer: Any) -> ModelConfig:
+        args = self.args
+        return ModelConfig(
+            folder=self.model_folder,
+            dtype=self.dtype,
+            micro_batch_tokens=args.micro_batch_tokens,
+            activation_checkpointing=args.activation_checkpointing,
+            hybrid_shard=args.hybrid_shard,
+            processor_kwargs=args.processor_kwargs,
+            sequence_parallel=args.sequence_parallel,
+            offload_optimizer=args.offload_optimizer,
+            make_optimizer=make_optimizer,
+        )
+
+    def claim_folder(self, script: str, need_critic: Collection[str] = ()) -> RunFolder:
         """Lock --out, and check that any run in it is this one. Call it once the data has been read."""
         data = None if script == "rollout" else self.data_record.as_json()  # An evaluation is never resumed.
-        folder = RunFolder(self.args, self.ranks, script, self.template.source, self.models, data)
+        folder = RunFolder(self.args, self.ranks, script, self.template.source, self.models, data, need_critic)
         if data:
             folder.trained_questions = self.data_record.trained
         return folder

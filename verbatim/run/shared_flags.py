@@ -13,14 +13,14 @@ import shlex
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
 from verbatim.console import say
 from verbatim.data.tasks import as_list
 from verbatim.loading import BUILT_IN
-from verbatim.sampling.scheduler import MAX_RUNNING_EPISODES
+from verbatim.sampling.conversation import MAX_RUNNING_EPISODES
 from verbatim.templates.reply_parser import TOOL_FORMATS
 from verbatim.user_error import UserError
 
@@ -29,14 +29,9 @@ _MAY_BE_INFINITE = {"max_logprob_gap"}
 
 
 class _Flags(argparse.Namespace):
-    """A script's flags. One that the script lacks reads as turned off, and `vars` lists only those that it has."""
+    """A script's flags, with the parser's `defaults` and the names of those that were `given`, which `vars` omits."""
 
     __slots__ = ("defaults", "given")
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in _ABSENT:
-            raise AttributeError(f"there is no flag --{name.replace('_', '-')}")
-        return _ABSENT[name]
 
 
 class Parser(argparse.ArgumentParser):
@@ -362,24 +357,6 @@ def add_run_flags(parser: Parser) -> Callable[..., Any]:
 # fmt: on
 
 
-def completed(args: argparse.Namespace, *add_flags: Callable[[Parser], Any]) -> argparse.Namespace:
-    """A program's own `args` as a script's. They may be those of an older release, and so lack flags.
-
-    Call it where they come in. The flags of `add_flags` get their defaults, and so are recorded with a run.
-    """
-    defaults = _defaults_of(*add_flags)
-    if isinstance(args, _Flags) and all(name in args for name in defaults):
-        return args
-    return _as_flags(
-        defaults | vars(args), defaults | getattr(args, "defaults", {}), getattr(args, "given", set(vars(args)))
-    )
-
-
-def is_left_open(args: argparse.Namespace, name: str) -> bool:
-    """Whether the user has neither given a shared flag nor set it in a program. `args` must be `completed`."""
-    return name not in args.given and getattr(args, name) == _ABSENT[name]
-
-
 def _as_flags(values: dict[str, Any], defaults: dict[str, Any], given: set[str]) -> _Flags:
     flags = _Flags(**values)
     flags.defaults = defaults
@@ -387,28 +364,17 @@ def _as_flags(values: dict[str, Any], defaults: dict[str, Any], given: set[str])
     return flags
 
 
-def _defaults_of(*add_flags: Callable[[Parser], Any]) -> dict[str, Any]:
-    parser = Parser(add_help=False)
-    for add in add_flags:
-        add(parser)
-    return parser._plain_defaults
-
-
-# What each shared flag means where it is missing. rollout.py takes no steps, and train_sft.py has no engine.
-_ABSENT = _defaults_of(add_template_flags, add_rollout_flags, partial(add_optimizer_flags, lr=0), add_run_flags)
-_ABSENT |= {"steps": 0, "log_episodes": 0, "max_staleness": 0, "offload": False}
-_ABSENT |= {"teacher_hint": None, "teacher_coef": 0.0}
-
-
 def is_due(step: int, every: int, last_step: int) -> bool:
     """Whether a step is one to evaluate or save at. `every` is --eval-every or --save-every."""
     return every > 0 and (step % every == 0 or step == last_step)
 
 
-def check_data_flags(args: argparse.Namespace) -> None:
-    args = completed(args)
+def check_run_flags(args: argparse.Namespace) -> None:
     if args.keep_best and not args.eval_every:
         raise UserError("--keep-best goes by the evaluations, and --eval-every 0 turns those off.")
+
+
+def check_data_flags(args: argparse.Namespace) -> None:
     weights = args.data_weights
     sources = as_list(args.data)
     if weights is not None and len(weights) != len(sources):
@@ -427,7 +393,7 @@ def check_rollout_flags(args: argparse.Namespace) -> None:
         raise UserError("--stop was given an empty string.")
     if args.eval_tasks == 0:
         raise UserError("--eval-tasks must be at least 1, or -1 for all. To train without evaluating: --eval-every 0.")
-    if not (args.env or args.data or args.eval_data or args.plan):
+    if not (args.env or args.data or args.eval_data or vars(args).get("plan")):
         raise UserError(f"there are no tasks. Pass --env (file.py:Class, or one of {', '.join(BUILT_IN)}) or --data.")
 
 

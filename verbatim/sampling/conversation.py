@@ -1,18 +1,19 @@
 """An episode's conversation: its messages so far, and the prompt that the next reply is sampled from."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from envs.base import Limits, Message, Reply, Row, Step
 from episode import Context, Episode, Request, Turn
 from verbatim.data.rows import prompt_identity
-from verbatim.data.tasks import content_hash
+from verbatim.data.tasks import Task, content_hash
 from verbatim.messages import joined_text
-from verbatim.sampling.scheduler import MAX_RUNNING_EPISODES, Job
-from verbatim.workers.results import checked_messages
+from verbatim.workers.calls import Opening, checked_messages
 
-MAX_OBSERVATION_CHARS = 2_000_000
+# Each running episode has a thread, and may hold a few files open. The usual limit on those is 1,024.
+MAX_RUNNING_EPISODES = 256
+
+Key = tuple[Any, ...]  # Seeds derive from it, so they do not depend on the rank or on timing.
 
 
 @dataclass
@@ -27,11 +28,9 @@ class RolloutConfig:
     stop: list[str] = field(default_factory=list)
     retokenize: bool = False
     single_message: bool = False
-    batched: bool = False
     env_timeout: float = 600.0
     env_processes: int = 0
     raw_prompts: bool = False
-    max_running_episodes: int = MAX_RUNNING_EPISODES
     agent_host: str = "127.0.0.1"
 
     def within(self, limits: Limits) -> "RolloutConfig":
@@ -40,25 +39,36 @@ class RolloutConfig:
         return replace(self, **lowered)
 
 
+@dataclass
+class Group:
+    """`size` episodes of one task, yet to be played. Each one's key is the group's, and then its number."""
+
+    task: Task
+    key: Key
+    size: int
+    is_evaluation: bool = False
+
+
 class Conversation:
-    """Fills in an episode's messages and turns. `template` is a `ChatTemplate`, and `opening` is what `reset` gave."""
+    """Fills in an episode's messages and turns. `template` is a `ChatTemplate`."""
 
     def __init__(
-        self, job: Job, episode: Episode, template: Any, config: RolloutConfig, opening: Any, tools: list[Row]
+        self, episode: Episode, row: Row, key: Key, opening: Opening, template: Any, config: RolloutConfig
     ) -> None:
-        self._key = job.key
+        self._key = key
         self._episode = episode
         self._template = template
         self._config = config
         self.prompt: list[int] = []
-        self._is_rewritten = False
-        episode.tools = tools
-        messages = checked_messages(opening, "reset", MAX_OBSERVATION_CHARS)
-        self._is_raw = config.raw_prompts and raw_text(job.task.row, opening, messages) is not None
+        self._is_appended = False  # Such a prompt is no rewrite, though it may leave out the last turn's stop token.
+        episode.tools = opening.tools
+        messages = opening.messages
+        has_text_prompt = opening.is_text or (isinstance(row, dict) and isinstance(prompt_identity(row), str))
+        self.is_raw = config.raw_prompts and has_text_prompt
         self._start_context(messages)
         # A reader of the log can tell the task's own worked examples from replies, but not those that the env added.
         has_examples = any(message["role"] == "assistant" for message in messages[: self._opening_length])
-        self._has_env_examples = has_examples and messages != prompt_identity(job.task.row)
+        self._has_env_examples = has_examples and messages != prompt_identity(row)
 
     @property
     def messages(self) -> list[Message]:
@@ -81,8 +91,9 @@ class Conversation:
         """Record a turn that the engine has sampled. Returns it as the env gets it."""
         episode = self._episode
         number = len(episode.turns)
-        turn.rewritten = self._is_rewritten
-        episode.turns.append(turn)
+        episode.add_turn(turn)
+        if self._is_appended:
+            turn.rewritten = False
         prefill = episode.messages.pop() if self._has_prefill else None
         reply, message = self._template.parse(turn, episode.tools, self._config.stop, number, prefill)
         if episode.contexts or self._has_env_examples:
@@ -104,64 +115,37 @@ class Conversation:
         observed = self._checked(step.observation)
         if any(message["role"] == "assistant" for message in observed):
             episode.contexts = episode.turn_contexts()  # From here on, the roles no longer show which were sampled.
-        if self._config.retokenize and not self._is_raw:
-            self.show(self.messages + observed)
+        if self._config.retokenize and not self.is_raw:
+            self._show(self.messages + observed)
             self._has_prefill = observed[-1]["role"] == "assistant"
         else:
             self.prompt = self._appended(observed)
-            self._is_rewritten = False
+            self._is_appended = True
             self._has_prefill = False  # An assistant's message that is appended is a whole one.
         episode.messages += observed
 
-    def show(self, messages: list[Message]) -> None:
+    def _show(self, messages: list[Message]) -> None:
         """Render the next prompt afresh from these messages. It need not extend the last turn."""
-        if self._is_raw:
+        self._is_appended = False
+        if self.is_raw:
             self.prompt = self._template.raw_prompt(joined_text(messages))
         else:
             self.prompt = self._template.prompt(messages, self._episode.tools)
-        turns = self._episode.turns
-        self._is_rewritten = bool(turns) and not _extends(self.prompt, turns[-1])
 
     def _start_context(self, messages: list[Message]) -> None:
         self._start = len(self._episode.messages)  # The model sees the episode's messages from here on.
         self._episode.messages += messages
         self._has_prefill = messages[-1]["role"] == "assistant"  # The next reply then goes on from that message.
         self._opening_length = len(messages) - 1 if self._has_prefill else len(messages)
-        self.show(messages)
+        self._show(messages)
 
     def _appended(self, observed: list[Message]) -> list[int]:
         """The last turn's very ids, and then the observation."""
         turn = self._episode.turns[-1]
-        if self._config.single_message or self._is_raw:  # A raw prompt has no messages to put around a reply.
+        if self._config.single_message or self.is_raw:  # A raw prompt has no messages to put around a reply.
             return self._template.continued(turn, observed)
         *history, reply = self.messages
         return self._template.appended(turn, history, self._opening_length, observed, self._episode.tools, reply)
 
     def _checked(self, given: Any) -> list[Message]:
-        return checked_messages(given, "step", MAX_OBSERVATION_CHARS, self._episode.messages)
-
-
-def _extends(prompt: list[int], turn: Turn) -> bool:
-    seen = turn.prompt_ids + turn.sampled_ids
-    return prompt[: len(seen)] == seen
-
-
-# ---- Prompts that are plain strings ----
-
-
-def raw_text(row: Any, returned_by_reset: Any, messages: list[Message]) -> str | None:
-    """For --raw-prompts: the text to send, or None if the task's prompt is messages, which need a template."""
-    row_has_string = isinstance(row, dict) and isinstance(prompt_identity(row), str)
-    if not (row_has_string or isinstance(returned_by_reset, str)):
-        return None
-    return joined_text(messages)
-
-
-def refuse_rendered(is_rendered: Callable[[str], bool], row: Row) -> None:
-    """Raise ValueError for a row whose prompt a chat template has already rendered."""
-    prompt = prompt_identity(row)
-    if isinstance(prompt, str) and is_rendered(prompt):
-        raise ValueError(
-            "its prompt ends in the chat template's own generation prompt, and would be wrapped a second time. "
-            "Pass --raw-prompts to send it as it is"
-        )
+        return checked_messages(given, "step", self._episode.messages)

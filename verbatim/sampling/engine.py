@@ -3,18 +3,33 @@
 import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from episode import Request, Turn
 from verbatim.check import Stamp, WeightFingerprints
+from verbatim.model_files import load_tokenizer
 from verbatim.ranks import Ranks
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 Requests = dict[int, Request]  # By an id of the caller's choice.
-Samples = dict[int, tuple[list[int], list[float], str]]  # The sampled ids, their log-probs and the finish reason.
+
+_SLACK_TOKENS = 8  # A token has at least a byte, but the first ones of a window may decode differently.
+
+
+class Sample(NamedTuple):
+    """What an engine has sampled for a request."""
+
+    ids: list[int]
+    logprobs: list[float]
+    finish_reason: str  # "stop", "length" or "paused"
+    stamp: Stamp  # of what it really ran
+
+
+Samples = dict[int, Sample]
 
 
 @dataclass
@@ -53,19 +68,16 @@ class Engine:
 
     # Whether it takes weights under the names that files store them by, or else as transformers holds them.
     checkpoint_names = False
-    # An engine that says so has a `config`, and its `_load` leaves a `receipt`. Only then are its syncs checked.
-    gives_receipts = False
     takes_adapter = False  # If so, it gets the base weights and then `load_adapter`, in place of merged weights.
-    config: EngineConfig
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, config: EngineConfig, ranks: Ranks) -> None:
+        self.config = config
         self.ranks = ranks
         self.version = 0
         self.prompt_tokens = 0  # Of all finished requests, if the engine has a prefix cache.
         self.cached_tokens = 0  # How many of those came from that cache.
         self.running: Requests = {}
         self.receipt: WeightFingerprints | None = None  # What the last sync brought.
-        self._stamps: dict[int, Stamp] = {}  # `_advance` puts here what it really ran, for each request that finishes.
 
     def step(self, requests: Requests) -> dict[int, Turn]:
         """Add `requests`, advance all by a token or so, and return those that finished, by id."""
@@ -77,8 +89,14 @@ class Engine:
         return self._as_turns(self._unfinished_samples())
 
     def count_unfinished_tokens(self) -> int:
-        """How many tokens the running requests have sampled so far, if it can tell."""
-        return 0
+        """How many tokens the running requests have sampled so far."""
+        return sum(len(sample.ids) for sample in self._unfinished_samples().values())
+
+    def take_cache_counts(self) -> tuple[int, int]:
+        """All engines' prompt tokens since the last call, and how many came from a cache. Every rank calls it."""
+        counts = self.ranks.gather((self.prompt_tokens, self.cached_tokens))[:: self.ranks.tensor_parallel]
+        self.prompt_tokens = self.cached_tokens = 0
+        return sum(prompt for prompt, _ in counts), sum(cached for _, cached in counts)
 
     def finish(self) -> None:
         """End a rollout. The next starts from an empty cache, so its numerics do not depend on this one."""
@@ -118,22 +136,34 @@ class Engine:
             del self.running[request_id]
         return turns
 
+    def length_at_stop(self, request: Request, ids: Sequence[int]) -> int | None:
+        """How many of a reply's ids it takes to finish its first stop string, or None if it has none."""
+        if not self._has_stop(request, ids):
+            return None
+        return bisect.bisect_left(range(len(ids) + 1), True, key=lambda length: self._has_stop(request, ids[:length]))
+
+    def has_just_stopped(self, request: Request, ids: Sequence[int]) -> bool:
+        """Whether a reply that is looked at after each token has met a stop string. Only its end is decoded."""
+        lengths = [len(stop.encode(errors="replace")) for stop in (*self.config.stop_strings, *request.stop)]
+        return self._has_stop(request, ids[-max(lengths, default=0) - _SLACK_TOKENS :])
+
+    def _has_stop(self, request: Request, ids: Sequence[int]) -> bool:
+        stop_strings = [*self.config.stop_strings, *request.stop]
+        text = self._tokenizer.decode(list(ids)) if stop_strings else ""
+        return any(stop in text for stop in stop_strings)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self.config.model)
+
     def _as_turns(self, samples: Samples) -> dict[int, Turn]:
         turns = {}
-        for request_id, (sampled_ids, logprobs, finish_reason) in samples.items():
-            request = self.running[request_id]
-            turn = Turn(request.prompt_ids, sampled_ids, logprobs, finish_reason, self.version)
-            turn.images = list(request.images) or None
-            stamp = self._stamps.pop(request_id, None)
-            if stamp is None:  # An engine of the user's own is taken at its word.
-                stamp = Stamp.of(request.prompt_ids, sampled_ids, request.temperature, request.image_hashes)
-            turn.stamp = str(stamp)
-            turns[request_id] = turn
+        for request_id, sample in samples.items():
+            turns[request_id] = as_turn(self.running[request_id], sample, self.version)
         return turns
 
     def _unfinished_samples(self) -> Samples:
-        """An engine that cannot tell gives none, and its paused replies then start again."""
-        return {}
+        raise NotImplementedError
 
     def _advance(self, requests: Requests) -> Samples:
         raise NotImplementedError
@@ -145,25 +175,9 @@ class Engine:
         self.running.clear()
 
 
-# ---- Finding a stop string in sampled ids ----
-
-_SLACK_TOKENS = 8  # A token has at least a byte, but the first ones of a window may decode differently.
-
-
-def has_just_stopped(tokenizer: Any, ids: Sequence[int], stop_strings: Sequence[str]) -> bool:
-    """For a reply that is looked at after each token. Only its end is decoded."""
-    window = max(len(stop.encode(errors="replace")) for stop in stop_strings) + _SLACK_TOKENS
-    return _has_stop(tokenizer, ids[-window:], stop_strings)
-
-
-def length_at_stop(tokenizer: Any, ids: Sequence[int], stop_strings: Sequence[str]) -> int | None:
-    """How many ids it takes to finish the first stop string, or None if there is none."""
-    if not _has_stop(tokenizer, ids, stop_strings):
-        return None
-    lengths = range(len(ids) + 1)
-    return bisect.bisect_left(lengths, True, key=lambda length: _has_stop(tokenizer, ids[:length], stop_strings))
-
-
-def _has_stop(tokenizer: Any, ids: Sequence[int], stop_strings: Sequence[str]) -> bool:
-    text = tokenizer.decode(list(ids))
-    return any(stop in text for stop in stop_strings)
+def as_turn(request: Request, sample: Sample, version: int) -> Turn:
+    turn = Turn.of(request.prompt_ids, sample.ids, sample.logprobs, finish_reason=sample.finish_reason)
+    turn.weight_version = version
+    turn.stamp = str(sample.stamp)
+    turn.images = list(request.images) or None
+    return turn

@@ -3,96 +3,70 @@
 import copy
 import inspect
 import json
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from envs.base import Env, GroupInfo, Reply
 from episode import Episode, copy_nested, loggable
 from verbatim.data.rows import find, plain_name
-from verbatim.data.tasks import accepted, content_hash
+from verbatim.data.tasks import Task
+from verbatim.loading import accepted
 from verbatim.sampling.conversation import RolloutConfig
-from verbatim.sampling.scheduler import FinishGroup, Job, Play
 from verbatim.user_error import UserError
-from verbatim.workers.results import add_late_reward, fail, is_env_failure
-from verbatim.workers.threads import EnvWorker, current_call
+from verbatim.workers.calls import add_late_reward, fail
+from verbatim.workers.threads import Worker
 
 
-def score_group(
-    job: Job,
-    episodes: list[Episode],
-    env: Env | None,
-    worker: EnvWorker,
-    template: Any,  # a ChatTemplate
-    stop_strings: Sequence[str],
-    info: GroupInfo,
-    hint_column: str | None = None,
-    asks_for_hints: bool = False,
-) -> Play:
-    """Play the scoring of a finished group, of which `job` is the first.
+class GroupScorer:
+    """It calls an env's class methods on a group's usable episodes. If one fails, so do all those episodes."""
 
-    If the env fails here, the rewards are not whole, so all of the group's episodes fail.
-    """
-    factory: Any = job.task.make_env
-    env_class: Any = getattr(factory, "func", factory)  # For an env in a worker process, `env` is only a stand-in.
-    if not isinstance(env_class, type):
-        env_class = type(env)
+    def __init__(self, task: Task, template: Any, config: RolloutConfig, info: GroupInfo) -> None:
+        self._task = task
+        self._template = template  # a ChatTemplate
+        self._config = config
+        self._info = info
 
-    def ask(method: Callable[..., Any], what: str) -> Generator[Any, Any, list[tuple[Episode, Any]]]:
+    async def add_rewards(self, episodes: list[Episode]) -> None:
+        if _has_own(self._task.env_class, "score_group"):
+            for episode, result in await self._ask(self._task.env_class.score_group, episodes, "a reward"):
+                add_late_reward(episode, result, "score_group")
+
+    async def add_hints(self, episodes: list[Episode], column: str | None) -> None:
+        """They come from the task's `column` if one is named, and otherwise from the env."""
+        if column:
+            for episode in episodes:
+                episode.hint = hint_in(self._task.row, column)
+        elif gives_hints(self._task.env_class):
+            for episode, hint in await self._ask(self._task.env_class.hint, episodes, "a text or None"):
+                _add_hint(episode, hint)
+
+    async def _ask(self, method: Callable[..., Any], episodes: list[Episode], what: str) -> list[tuple[Episode, Any]]:
         """Each usable episode, with what the method gives for it, or the error that it raises."""
         usable = [episode for episode in episodes if episode.usable]
         if not usable:
             return []
-        options = accepted(method, job.task.env_kwargs | getattr(factory, "keywords", {}))
+        task = self._task
+        options = accepted(method, task.env_kwargs | getattr(task.make_env, "keywords", {}))
         if "group" in inspect.signature(method).parameters:
-            options["group"] = replace(
-                info,
-                replies=[_replies_of(episode, template, stop_strings) for episode in usable],
-                rendered_prompt=template.codec.decode(usable[0].turns[0].prompt_ids),
-                env=env,
-                seed=content_hash(job.key),
-            )
-        call = partial(method, copy.deepcopy(job.task.row), list(map(_copy_of, usable)), **options)
+            replies = [_replies_of(episode, self._template, self._config.stop) for episode in usable]
+            prompt = self._template.codec.decode(usable[0].turns[0].prompt_ids)
+            options["group"] = replace(self._info, replies=replies, rendered_prompt=prompt)
+        copies = [_copy_of(episode) for episode in usable]
+        worker = Worker(self._config.env_timeout)
         try:
-            results = _as_list((yield worker.call(call)), len(usable), what)
-        except BaseException as error:
-            if not is_env_failure(error, worker):
-                raise
+            returned = await worker.call(lambda _: method(copy.deepcopy(task.row), copies, **options))
+            results = _as_list(returned, len(usable), f"{method.__name__}() must give {what}")
+        except UserError as error:
             results = [error] * len(usable)
+        finally:
+            await worker.close()
         return list(zip(usable, results, strict=True))
 
-    if _scores_groups(env_class):
-        for episode, result in (yield from ask(env_class.score_group, "score_group() must give a reward")):
-            add_late_reward(episode, result, "score_group")
-    if hint_column:
-        for episode in episodes:
-            episode.hint = hint_in(job.task.row, hint_column)
-    elif asks_for_hints and gives_hints(env_class):
-        for episode, hint in (yield from ask(env_class.hint, "hint() must give a text or None")):
-            _add_hint(episode, hint)
-    if worker.latest is not None:
-        yield worker.close()
 
-
-def group_scorer(
-    template: Any, config: RolloutConfig, info: GroupInfo, hint_column: str | None = None, asks_for_hints: bool = False
-) -> FinishGroup:
-    """`score_group`, in the form that a scheduler calls."""
-    info = replace(info, env_processes=config.env_processes)
-    return partial(
-        score_group,
-        template=template,
-        stop_strings=config.stop,
-        info=info,
-        hint_column=hint_column,
-        asks_for_hints=asks_for_hints,
-    )
-
-
-def _scores_groups(env_class: type[Env]) -> bool:
-    method = getattr(env_class, "score_group", None)
-    return method is not None and getattr(method, "__func__", None) is not Env.score_group.__func__  # type: ignore[attr-defined]
+def _has_own(env_class: Any, name: str) -> bool:
+    method = getattr(env_class, name, None)
+    return callable(method) and getattr(method, "__func__", None) is not getattr(Env, name).__func__
 
 
 def _replies_of(episode: Episode, template: Any, stop_strings: Sequence[str]) -> list[Reply]:
@@ -103,16 +77,16 @@ def _replies_of(episode: Episode, template: Any, stop_strings: Sequence[str]) ->
         prefill = None
         if "prefill" in message:
             prefill = {"role": "assistant", "content": message["prefill"]}
-        reply, _ = template.parse(turn.lazy_copy(), tools, stop_strings, number, prefill)
+        reply, _ = template.parse(turn, tools, stop_strings, number, prefill)
         replies.append(reply)
     return replies
 
 
 def _copy_of(episode: Episode) -> Episode:
-    """The env must not be able to change what is trained. A deep copy would take each id apart, which is slow."""
+    """The env must not be able to change what is trained."""
     return replace(
         episode,
-        turns=[turn.lazy_copy() for turn in episode.turns],
+        turns=[replace(turn, info=copy.deepcopy(turn.info)) for turn in episode.turns],
         messages=copy_nested(episode.messages),
         tools=copy_nested(episode.tools),
         metrics=dict(episode.metrics),
@@ -135,11 +109,10 @@ def _as_list(returned: Any, count: int, what: str) -> list[Any]:
 
 
 def gives_hints(env_class: Any) -> bool:
-    """Whether it has `Env.hint` of its own. An older env may use that name for something else, such as a tool."""
-    method = getattr(env_class, "hint", None)
-    if not callable(method) or getattr(method, "__func__", None) is Env.hint.__func__:  # type: ignore[attr-defined]
+    """Whether it has `Env.hint` of its own. An env may use that name for something else, such as a tool."""
+    if not _has_own(env_class, "hint"):
         return False
-    parameters = list(inspect.signature(method).parameters)
+    parameters = list(inspect.signature(env_class.hint).parameters)
     if parameters[:3] == ["self", "task", "episodes"]:
         raise UserError(f"{env_class.__name__}.hint is called for a whole group, so it must be a @classmethod.")
     is_of_class = isinstance(inspect.getattr_static(env_class, "hint"), classmethod | staticmethod)
@@ -161,24 +134,3 @@ def _add_hint(episode: Episode, hint: Any) -> None:
         fail(episode, UserError(f"the env's hint() must give a text or None for each episode, not {hint!r:.80}."))
     else:
         episode.hint = hint or ""
-
-
-# ---- For our envs that leave their reward to `score_group`, which is a class method and so has no env of its own ----
-
-_EnvType = TypeVar("_EnvType", bound=Env)
-
-
-def is_stepped_by_rollout(env: Env) -> bool:
-    """Call it in `step`. If a program or another env is the caller, no `score_group` will follow."""
-    call = current_call.get()
-    return call is not None and isinstance(call.entry, partial) and call.entry.func == env.step
-
-
-def env_for_group(env_class: type[_EnvType], options: dict[str, Any], group: GroupInfo) -> _EnvType:
-    """An env that has played the group, or a new one like it if those were in worker processes."""
-    if isinstance(group.env, env_class):
-        return group.env
-    parameters = inspect.signature(env_class).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        options = {key: value for key, value in options.items() if key in parameters}
-    return env_class(**options)

@@ -1,33 +1,34 @@
 """Scoring whole conversations with a sequence-classification model, here or on a pool of vLLM servers."""
 
+import asyncio
 import math
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from collections.abc import Sequence
+from concurrent.futures import Future
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from envs.base import Step
 from episode import Episode
 from verbatim.messages import with_images_as_text
-from verbatim.model_files import fetch, load_config, load_tokenizer
+from verbatim.model_files import load_config, load_tokenizer
 from verbatim.templates.renderer import Renderer
 from verbatim.user_error import UserError
-from verbatim.workers.remote import request_json
-from verbatim.workers.results import MAX_REWARD, add_late_reward
+from verbatim.workers.calls import MAX_REWARD, add_late_reward
+from verbatim.workers.remote import send_json, wait_for_answer
 
 BATCH_TOKENS = 16384  # in one forward pass of a colocated model, with padding
 REQUESTS_PER_REPLICA = 32  # in flight at once, from each process
-_POLL_SECONDS = 0.1  # how often a wait for the pool looks whether it was interrupted
 
 
 class RewardModel:
-    """A scorer of whole episodes: `submit` each as it ends, then `finish`. Subclasses say where scores come from."""
+    """A scorer of whole episodes. Subclasses say where the scores come from."""
 
-    def __init__(self, name: str, weight: float, needs_weights: bool, commit: str | None = None) -> None:
-        self.folder = fetch(name, needs_weights, commit).absolute()
+    def __init__(self, name: str, folder: Path, weight: float) -> None:
+        self.folder = folder
         self.weight = weight
         self.config = load_config(self.folder)
         self.tokenizer = load_tokenizer(self.folder)
@@ -40,7 +41,6 @@ class RewardModel:
             self.template.tool_format = "plain"  # The model only reads calls, so any format will do.
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", math.inf)
         self.max_tokens = int(min(positions, self.tokenizer.model_max_length))
-        self.pending: list[tuple[Episode, Any]] = []  # each episode, with what `_start` returned for it
 
     def encode(self, episode: Episode) -> list[int]:
         """The messages under the reward model's own template, or as "role: content" lines if it has none."""
@@ -64,22 +64,15 @@ class RewardModel:
             return ids[:1] + ids[-(self.max_tokens - 1) :]
         return ids
 
-    def submit(self, episode: Episode) -> None:
-        if episode.usable:
-            started = self._start(self.encode(episode))
-            self.pending.append((episode, started))
-
-    def finish(self, interrupted: Callable[[], object] = lambda: False) -> None:
-        """Add the scores, and fail each episode with no finite one. `interrupted()` ends the wait for a pool."""
-        episodes = [episode for episode, _ in self.pending]
-        started = [started for _, started in self.pending]
-        self.pending = []
-        if self._wait(started, interrupted):
-            scores = self._scores(started)
-        else:
-            scores = [UserError("the wait for the reward model was interrupted")] * len(started)
-        for episode, score in zip(episodes, scores, strict=True):
+    async def add_scores(self, episodes: list[Episode]) -> None:
+        """Add its score to each usable episode of a group, and fail those that get no finite one."""
+        usable = [episode for episode in episodes if episode.usable]
+        scores = await self._scores([self.encode(episode) for episode in usable])
+        for episode, score in zip(usable, scores, strict=True):
             add_late_reward(episode, self._as_step(score), "reward model")
+
+    def rest(self) -> None:
+        """Give up the device's memory, at the end of a rollout."""
 
     def _as_step(self, score: float | UserError) -> Step | UserError:
         if isinstance(score, UserError):
@@ -88,51 +81,36 @@ class RewardModel:
             return UserError(f"the reward model gave the score {score}")
         return Step(self.weight * score, metrics={"reward_model": score})
 
-    def _start(self, ids: list[int]) -> Any:
-        """Begins to score one episode. `_scores` is later given what this returns."""
-        return ids
-
-    def _wait(self, started: list[Any], interrupted: Callable[[], object]) -> bool:
-        """Waits for what `_start` began, and says whether `_scores` may now be called."""
-        return True
-
-    def _scores(self, started: list[Any]) -> Sequence[float | UserError]:
+    async def _scores(self, rows: list[list[int]]) -> Sequence[float | UserError]:
         raise NotImplementedError
 
 
 class Colocated(RewardModel):
-    """A reward model on the trainer's devices. Each rank keeps a copy on the host, and moves it only to score."""
+    """A reward model on the trainer's devices. Each rank keeps a copy, which waits on the host between rollouts."""
 
-    def __init__(
-        self, name: str, weight: float, dtype: torch.dtype, device: torch.device, commit: str | None = None
-    ) -> None:
-        super().__init__(name, weight, needs_weights=True, commit=commit)
+    def __init__(self, name: str, folder: Path, weight: float, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(name, folder, weight)
         self.dtype = dtype
         self.device = device
         self.model: Any = None
 
-    @torch.no_grad()
-    def _scores(self, started: list[list[int]]) -> list[float]:
-        from transformers import AutoModelForSequenceClassification
+    def rest(self) -> None:
+        if self.model is not None and self.device.type == "cuda":
+            self.model.cpu()
+            torch.cuda.empty_cache()
 
+    async def _scores(self, rows: list[list[int]]) -> list[float]:
         if self.model is None:
             self.model = AutoModelForSequenceClassification.from_pretrained(self.folder, dtype=self.dtype)
         self.model.to(self.device)
-        scores = [0.0] * len(started)
-        longest_first = sorted(range(len(started)), key=lambda index: -len(started[index]))
-        while longest_first:
-            width = len(started[longest_first[0]])
-            batch_size = max(1, BATCH_TOKENS // width)
-            indices = longest_first[:batch_size]
-            longest_first = longest_first[batch_size:]
-            batch_scores = self._forward([started[index] for index in indices])
-            for index, score in zip(indices, batch_scores, strict=True):
-                scores[index] = score
-        self.model.cpu()
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
-        return scores
+        scores: dict[int, float] = {}
+        longest_first = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+        while remaining := longest_first[len(scores) :]:
+            indices = remaining[: max(1, BATCH_TOKENS // len(rows[remaining[0]]))]
+            scores |= zip(indices, self._forward([rows[index] for index in indices]), strict=True)
+        return [scores[index] for index in range(len(rows))]
 
+    @torch.no_grad()
     def _forward(self, rows: list[list[int]]) -> list[float]:
         """Scores rows of ids, of which the first is the longest."""
         pad_id = self._pad_id(rows)
@@ -155,51 +133,33 @@ class Colocated(RewardModel):
 class Pool(RewardModel):
     """A reward model on vLLM servers, which take turns and stand in for each other. They get `Colocated`'s ids."""
 
-    def __init__(
-        self, name: str, weight: float, urls: list[str], timeout_seconds: float, commit: str | None = None
-    ) -> None:
-        super().__init__(name, weight, needs_weights=False, commit=commit)
+    def __init__(self, name: str, folder: Path, weight: float, urls: list[str], timeout_seconds: float) -> None:
+        super().__init__(name, folder, weight)
         self.urls = [f"{url.rstrip('/').removesuffix('/v1')}/classify" for url in urls]
         self.timeout_seconds = timeout_seconds
-        self.threads = ThreadPoolExecutor(REQUESTS_PER_REPLICA * len(urls))
-        self.cancelled = threading.Event()  # Each `finish` sets this, to end its requests, and makes a new one.
         for url in self.urls:
-            score = self._request([url], self.tokenizer.encode("Are you there?"), self.cancelled, fail_fast=True)
-            if isinstance(score, UserError):
-                raise UserError(f"{score}. Check the URL {url}.")
+            try:
+                _score_in(wait_for_answer(self._send([url], self.tokenizer.encode("Are you there?"), fail_fast=True)))
+            except UserError as error:
+                raise UserError(f"reward model pool: {error} Check {url}. scripts/reward_pool.sh starts one.") from None
 
-    def _request(
-        self, urls: list[str], ids: list[int], cancelled: threading.Event, fail_fast: bool = False
-    ) -> float | UserError:
-        body = {"input": ids, "use_activation": False}
-        try:
-            answer = request_json(urls, body, self.timeout_seconds, fail_fast=fail_fast, cancelled=cancelled.is_set)
-        except UserError as error:
-            raise UserError(f"reward model pool: {error} scripts/reward_pool.sh starts one.") from None
-        try:
-            return float(answer["data"][0]["probs"][0])
-        except (LookupError, TypeError, ValueError, OverflowError):
-            return UserError(f"the reward model pool did not answer as vLLM does: {answer!r:.200}")
+    async def _scores(self, rows: list[list[int]]) -> list[float | UserError]:
+        return await asyncio.gather(*map(self._score, rows))
 
-    def _start(self, ids: list[int]) -> Future[float | UserError]:
+    async def _score(self, ids: list[int]) -> float | UserError:
         self.urls = self.urls[1:] + self.urls[:1]  # The first is asked, and the rest stand in for it.
-        return self.threads.submit(self._request, self.urls, ids, self.cancelled)
-
-    def _wait(self, started: list[Future[float | UserError]], interrupted: Callable[[], object]) -> bool:
-        unfinished = set(started)
         try:
-            while unfinished:
-                if interrupted():
-                    return False
-                finished, unfinished = wait(unfinished, _POLL_SECONDS, FIRST_EXCEPTION)
-                for future in finished:
-                    future.result()  # The first request that gives up raises here, and so ends the others.
-            return True
-        finally:
-            for future in unfinished:
-                future.cancel()
-            self.cancelled.set()
-            self.cancelled = threading.Event()
+            return _score_in(await asyncio.wrap_future(self._send(self.urls, ids)))
+        except UserError as error:
+            return UserError(f"reward model pool: {error}")
 
-    def _scores(self, started: list[Future[float | UserError]]) -> list[float | UserError]:
-        return [future.result() for future in started]
+    def _send(self, urls: list[str], ids: list[int], fail_fast: bool = False) -> Future[Any]:
+        body = {"input": ids, "use_activation": False}
+        return send_json(urls, body, self.timeout_seconds, REQUESTS_PER_REPLICA, fail_fast=fail_fast)
+
+
+def _score_in(answer: Any) -> float:
+    try:
+        return float(answer["data"][0]["probs"][0])
+    except (LookupError, TypeError, ValueError, OverflowError):
+        raise UserError(f"it did not answer as vLLM does: {answer!r:.200}.") from None

@@ -15,9 +15,9 @@ from transformers.masking_utils import sdpa_mask
 
 from episode import Request
 from verbatim.check import Stamp, WeightFingerprints
-from verbatim.model_files import auto_class, load_config, load_tokenizer, tower_names
+from verbatim.model_files import auto_class, load_config, tower_names
 from verbatim.ranks import Ranks
-from verbatim.sampling.engine import Adapter, Engine, EngineConfig, Requests, Samples, Weights, has_just_stopped
+from verbatim.sampling.engine import Adapter, Engine, EngineConfig, Requests, Sample, Samples, Weights
 from verbatim.sampling.prefix_cache import PrefixCache, holds_only_keys_and_values
 
 _FEW_TOKENS = 16  # Computing this many again costs less than another forward pass.
@@ -43,8 +43,9 @@ class _Row:
     def ids_after_path(self) -> list[int]:
         return self.sampled_ids[len(self.path) - len(self.request.prompt_ids) :]
 
-    def stamp(self) -> Stamp:
-        return Stamp.of(self.fed_prompt_ids, self.sampled_ids, self.request.temperature, self.fed_images)
+    def sample(self) -> Sample:
+        stamp = Stamp.of(self.fed_prompt_ids, self.sampled_ids, self.request.temperature, self.fed_images)
+        return Sample(self.sampled_ids, self.logprobs, self.finish_reason or "paused", stamp)
 
 
 @dataclass
@@ -73,11 +74,9 @@ class TransformersEngine(Engine):
     """
 
     BATCH_SIZE = 64
-    gives_receipts = True
 
     def __init__(self, config: EngineConfig, ranks: Ranks) -> None:
-        super().__init__(ranks)
-        self.config = config
+        super().__init__(config, ranks)
         self.device = ranks.device
         self.takes_adapter = config.rounds_adapter_away
         self._adapter_hooks = ExitStack()
@@ -101,7 +100,6 @@ class TransformersEngine(Engine):
         self._most_cached_bytes = config.cpu_kv_cache_gib * 2**30
         if self.device.type == "cuda":  # The rest of the engine's share is for the weights and the running batch.
             self._most_cached_bytes = config.gpu_memory_fraction * torch.cuda.mem_get_info(self.device)[1] / 4
-        self.tokenizer = load_tokenizer(config.model) if config.stop_strings else None
         self.waiting: deque[int] = deque()
         self.decoding: Iterator[Samples] = iter(())
         self._rows: list[_Row] = []  # The batch in hand.
@@ -114,16 +112,8 @@ class TransformersEngine(Engine):
             self.decoding = self._decode(self._rows)
         return finished or {}
 
-    def count_unfinished_tokens(self) -> int:
-        return sum(len(row.sampled_ids) for row in self._rows if row.finish_reason is None)
-
     def _unfinished_samples(self) -> Samples:
-        samples: Samples = {}
-        for row in self._rows:
-            if row.sampled_ids and row.finish_reason is None:
-                samples[row.request_id] = (row.sampled_ids, row.logprobs, "paused")
-                self._stamps[row.request_id] = row.stamp()
-        return samples
+        return {row.request_id: row.sample() for row in self._rows if row.sampled_ids and not row.finish_reason}
 
     def _take_waiting(self) -> list[_Row]:
         size = min(self.BATCH_SIZE, len(self.waiting))
@@ -147,7 +137,7 @@ class TransformersEngine(Engine):
             if uses_prefixes:  # The next turn's prompt may go on from the reply.
                 replies = {index: (row.path, row.ids_after_path[:-1]) for index, row in finished.items()}
                 self._prefixes.write(batch.cache, replies)
-            yield {row.request_id: self._finished_sample(row) for row in finished.values()}
+            yield {row.request_id: row.sample() for row in finished.values()}
 
             staying = [index for index in range(len(rows)) if index not in finished]
             if not staying:
@@ -172,11 +162,6 @@ class TransformersEngine(Engine):
 
     def _cache_is_full(self) -> bool:
         return self._prefixes.held_bytes > self._most_cached_bytes
-
-    def _finished_sample(self, row: _Row) -> tuple[list[int], list[float], str]:
-        assert row.finish_reason
-        self._stamps[row.request_id] = row.stamp()
-        return row.sampled_ids, row.logprobs, row.finish_reason
 
     def _forward(self, cache: Any, **inputs: Any) -> _Batch:
         output = self.model(past_key_values=cache, use_cache=True, logits_to_keep=1, **inputs)
@@ -263,18 +248,10 @@ class TransformersEngine(Engine):
         id, logprob = _sample(logits, row.request, row.generator)
         row.sampled_ids.append(id)
         row.logprobs.append(logprob)
-        if self._stops(row):
+        if id in self.config.stop_ids or self.has_just_stopped(row.request, row.sampled_ids):
             row.finish_reason = "stop"
         elif len(row.sampled_ids) == row.request.max_tokens:
             row.finish_reason = "length"
-
-    def _stops(self, row: _Row) -> bool:
-        if row.sampled_ids[-1] in self.config.stop_ids:
-            return True
-        stop_strings = [*self.config.stop_strings, *row.request.stop]
-        if stop_strings and self.tokenizer is None:
-            self.tokenizer = load_tokenizer(self.config.model)
-        return bool(stop_strings) and has_just_stopped(self.tokenizer, row.sampled_ids, stop_strings)
 
     def _load(self, weights: Weights) -> None:
         self._adapter_hooks.close()

@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from episode import Request
 from verbatim.check import Stamp, WeightFingerprints
 from verbatim.console import say
-from verbatim.model_files import StoredLayout, load_tokenizer
+from verbatim.model_files import StoredLayout
 from verbatim.ranks import Ranks
-from verbatim.sampling.engine import Adapter, Engine, EngineConfig, Requests, Samples, Weights, has_just_stopped
+from verbatim.sampling.engine import Adapter, Engine, EngineConfig, Requests, Sample, Samples, Weights
 from verbatim.sampling.vllm_start import start_llm, takes_adapter, takes_images
 from verbatim.user_error import UserError
 
@@ -27,11 +27,9 @@ class VllmEngine(Engine):
     """An engine on vLLM. On a GPU it sleeps while the trainer works."""
 
     checkpoint_names = True
-    gives_receipts = True
 
     def __init__(self, config: EngineConfig, ranks: Ranks) -> None:
-        super().__init__(ranks)
-        self.config = config
+        super().__init__(config, ranks)
         self.on_gpu = ranks.device.type == "cuda"
         self.asleep = False
         self._temperatures: dict[int, float] = {}  # Of the running requests, as vLLM holds them.
@@ -74,8 +72,8 @@ class VllmEngine(Engine):
                 assert sample.logprobs.token_ids == list(sample.token_ids)
                 temperature = self._temperatures.pop(request_id)
                 images = self._image_hashes.pop(request_id, [])
-                self._stamps[request_id] = Stamp.of(output.prompt_token_ids, sample.token_ids, temperature, images)
-                finished[request_id] = (list(sample.token_ids), logprobs, sample.finish_reason)
+                stamp = Stamp.of(output.prompt_token_ids, sample.token_ids, temperature, images)
+                finished[request_id] = Sample(list(sample.token_ids), logprobs, sample.finish_reason, stamp)
         if any(request.stop for request in self.running.values()):
             self._end_at_own_stop_strings(finished)
         return finished
@@ -84,12 +82,12 @@ class VllmEngine(Engine):
         """End the requests that have met an agent's stop string. vLLM has no tokenizer unless --stop needs one."""
 
         def has_stopped(request_id: int, ids: list[int]) -> bool:
-            stop_strings = self.running[request_id].stop
-            return bool(stop_strings) and has_just_stopped(self._tokenizer, ids, stop_strings)
+            request = self.running[request_id]
+            return bool(request.stop) and self.has_just_stopped(request, ids)
 
-        for request_id, (ids, logprobs, _) in finished.items():
-            if has_stopped(request_id, ids):
-                finished[request_id] = (ids, logprobs, "stop")
+        for request_id, sample in finished.items():
+            if has_stopped(request_id, sample.ids):
+                finished[request_id] = sample._replace(finish_reason="stop")
         for request_id, state in self._request_states().items():
             if has_stopped(request_id, state.detokenizer.output_token_ids):
                 finished[request_id] = self._sample_so_far(request_id, state, "stop")
@@ -109,13 +107,6 @@ class VllmEngine(Engine):
     def _has_tower(self) -> bool:
         return takes_images(self.config)
 
-    @cached_property
-    def _tokenizer(self) -> Any:
-        return load_tokenizer(self.config.model)
-
-    def count_unfinished_tokens(self) -> int:
-        return sum(len(state.detokenizer.output_token_ids) for state in self._request_states().values())
-
     def _unfinished_samples(self) -> Samples:
         samples: Samples = {}
         for request_id, state in self._request_states().items():
@@ -128,11 +119,11 @@ class VllmEngine(Engine):
         states = self.llm.llm_engine.output_processor.request_states.values()
         return {int(state.external_req_id): state for state in states}
 
-    def _sample_so_far(self, request_id: int, state: Any, reason: str) -> tuple[list[int], list[float], str]:
+    def _sample_so_far(self, request_id: int, state: Any, reason: str) -> Sample:
         ids = list(state.detokenizer.output_token_ids)
         images = self._image_hashes.get(request_id, [])
-        self._stamps[request_id] = Stamp.of(state.prompt_token_ids, ids, state.temperature, images)
-        return ids, list(state.logprobs_processor.logprobs.logprobs), reason
+        stamp = Stamp.of(state.prompt_token_ids, ids, state.temperature, images)
+        return Sample(ids, list(state.logprobs_processor.logprobs.logprobs), reason, stamp)
 
     def _sampling_parameters(self, request: Request) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams

@@ -57,8 +57,8 @@ def _table(template: Any) -> list[str]:
     _, answer = template.parse(first)
     appended = template.appended(first, history=[question], opening=1, observed=[feedback])
     retokenized = template.prompt([question, answer, feedback])
-    left = _column(template.codec, first, Turn(appended, second.sampled_ids))
-    right = _column(template.codec, first, Turn(retokenized, second.sampled_ids))
+    left = _column(template.codec, first, Turn.of(appended, second.sampled_ids))
+    right = _column(template.codec, first, Turn.of(retokenized, second.sampled_ids))
 
     lines = [f"{'appended (default)':<{COLUMN}} │ --retokenize", f"{'─' * COLUMN}─┼─{'─' * COLUMN}"]
     for left_cell, right_cell in zip_longest(left, right, fillvalue=""):

@@ -82,7 +82,7 @@ def _turns_at(template: Renderer, messages: list[Message], places: list[int], to
         target_ids = template.codec.encode(target, continues=True)
         prompt_ids = template.encode(prompt, history)
         images = getattr(prompt_ids, "images", None)
-        turns.append(Turn(prompt_ids, _ended(template, target_ids, message), images=images))
+        turns.append(Turn.of(prompt_ids, _ended(template, target_ids, message), images=images))
     return turns
 
 
@@ -113,7 +113,7 @@ def raw_turns_at(template: Renderer, messages: list[Message], places: list[int])
             ids = template.codec.encode(encodable(target.rstrip()), continues=True)
         else:
             ids = [*template.codec.encode(encodable(target), continues=True), end]
-        turns.append(Turn(template.raw_prompt(prompt), ids))
+        turns.append(Turn.of(template.raw_prompt(prompt), ids))
     return turns
 
 

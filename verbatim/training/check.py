@@ -33,7 +33,7 @@ def find_faults(run: list[Path], batch: MicroBatch, temperature: float | None) -
     faults = []
     for index, path in enumerate(run):
         reader.start_path(index)
-        for first_token, turn in sorted(path.turns, key=lambda placed: placed[1].compact_ids().prompt_length):
+        for first_token, turn in sorted(path.turns, key=lambda placed: placed[1].ids.prompt_length):
             if turn.stamp is None:
                 continue
             problem = reader.compare(first_token, turn, temperature)

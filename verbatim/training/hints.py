@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from envs.base import Message
-from episode import Episode, ImageSpan, Turn
-from verbatim.compact import compact, count_common, to_bytes, to_list
+from episode import Episode, ImageSpan, Turn, count_common, to_bytes
 from verbatim.messages import joined_text
 from verbatim.templates.message_forms import as_text_message
 
@@ -25,34 +24,29 @@ class _Splice:
     def applied(self, turn: Turn, prompt: list[int]) -> Turn:
         shift = len(self.hinted_start) - len(self.start)
         later_images = [span for span in turn.images or () if span.start >= len(self.start)]
-        hinted = turn.lazy_copy()
-        hinted.prompt_ids = self.hinted_start + prompt[len(self.start) :]
-        hinted.images = self.hinted_images + [
-            ImageSpan(picture, start + shift, end + shift) for picture, start, end in later_images
-        ]
-        hinted.stamp = None  # No engine ran this prompt.
-        return hinted
+        moved = [ImageSpan(picture, start + shift, end + shift) for picture, start, end in later_images]
+        ids = Turn.of(self.hinted_start + prompt[len(self.start) :], turn.sampled_ids).ids
+        return replace(turn, ids=ids, images=self.hinted_images + moved, stamp=None)  # No engine ran this prompt.
 
 
 def with_hint(episode: Episode, template: Any, max_context_tokens: int) -> Episode | None:
     """The episode as its teacher sees it, or None if it has no hint, or one that leaves no room for some turn."""
     if not episode.hint.strip():
         return None
-    turns: list[Turn] = []
+    hinted = replace(episode, turns=[])
     splice = None
     for turn, context in zip(episode.turns, episode.turn_contexts(), strict=True):
-        prompt = to_list(turn.compact_ids().prompt())
+        prompt = turn.prompt_ids
         if splice is None or turn.rewritten or not splice.fits(prompt):
             messages, tools = episode.conversation(context)
             splices = _splices(messages[:-1], tools, episode.hint, template)
             splice = next((one for one in splices if one.fits(prompt)), None)
         if splice is None:
             return None  # An agent's own variables for the template have changed the start of its prompt.
-        turns.append(splice.applied(turn, prompt))
-        if len(turns[-1].prompt_ids) + turn.sampled_count > max_context_tokens:
+        hinted.add_turn(splice.applied(turn, prompt))
+        if hinted.turns[-1].ids.length > max_context_tokens:
             return None
-        compact(turns, start=len(turns) - 1)
-    return replace(episode, turns=turns)
+    return hinted
 
 
 def _splices(messages: list[Message], tools: list[dict[str, Any]], hint: str, template: Any) -> Iterator[_Splice]:

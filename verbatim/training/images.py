@@ -99,9 +99,9 @@ class ImageBatches:
         first_id = self._root.model.config.get_text_config().vocab_size // 100
         reply = list(range(first_id, first_id + _REPLY_TOKENS))
         turns = [
-            Turn([prompt[0], 0], reply),  # It sorts first, so the image's nodes are not at their own depths.
-            Turn(prompt, reply, images=images),
-            Turn(prompt, reply[::-1], images=images),
+            Turn.of([prompt[0], 0], reply),  # It sorts first, so the image's nodes are not at their own depths.
+            Turn.of(prompt, reply, images=images),
+            Turn.of(prompt, reply[::-1], images=images),
         ]
         paths = build_paths([(index * _REPLY_TOKENS, turn) for index, turn in enumerate(turns)])
         return paths, ImageInputs({**plain, "position_ids": None})

@@ -3,7 +3,6 @@
 The formulas are for bf16 and flash attention. scripts/count_memory.py compares them with a count of the real trainer.
 """
 
-import argparse
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -81,7 +80,7 @@ class MemorySettings:
     offload_optimizer: bool
     offload: bool
     tensor_parallel: int
-    gpu_memory_fraction: float
+    gpu_memory_fraction: float = 0.0  # the engine's share
 
 
 @dataclass
@@ -128,7 +127,3 @@ class Held:
         in_backward += head_gradient + 6 * shape.layer_weights
         at_end = (8 + 4 / shards) * shape.root_weights
         return 4 * self.trained / shards + max(gathered + kept + max(at_head + 2 * head_gradient, in_backward), at_end)
-
-
-def settings_of(args: argparse.Namespace) -> MemorySettings:
-    return MemorySettings(**{name: getattr(args, name) for name in MemorySettings.__annotations__})

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -82,9 +81,8 @@ class ShardedModel:
         if ranks.device.type == "cuda" and config.dtype == torch.bfloat16 and not self.tree_obstacle:
             self.choose_kernels()
         self.managed_optimizer: ManagedOptimizer | None = None
-        if self.trained:
-            make_optimizer = resolve_name("update:make_optimizer")  # It is the user's to edit, and so is found by name.
-            self.optimizer = make_optimizer(dict(self.trained))
+        if self.trained and config.make_optimizer:
+            self.optimizer = config.make_optimizer(dict(self.trained))
 
     @property
     def optimizer(self) -> Any:
@@ -456,5 +454,5 @@ def _probe_paths(config: Any) -> tuple[list[Any], list[int]]:
     ids = [config.vocab_size // 100 + offset for offset in range(10)]  # Rare ones would blow up bf16's rounding.
     prompt = random.Random(0).choices(ids[:4], k=_PROMPT_TOKENS)
     first_ids = ids[4:7]
-    turns = [Turn(prompt, [first_id, *ids[7:]]) for first_id in first_ids]
+    turns = [Turn.of(prompt, [first_id, *ids[7:]]) for first_id in first_ids]
     return build_paths([(index * _REPLY_TOKENS, turn) for index, turn in enumerate(turns)]), first_ids

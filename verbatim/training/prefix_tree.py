@@ -7,20 +7,20 @@ Only compute is shared. Each sampled token stays its own (node, target) pair, wh
 
 import bisect
 import copy
+import heapq
 import math
-import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from episode import ImageSpan, Turn
-from verbatim.compact import ID_BYTES, CompactIds, count_common, to_bytes, without_garbage_collection
+from episode import Turn, TurnIds, count_common
 
 # Attention gathers a copy of each branch's root path. Those keys weigh far less than new tokens, but not nothing.
 KEYS_PER_BUDGET_TOKEN = 8
@@ -28,92 +28,26 @@ KEYS_PER_BUDGET_TOKEN = 8
 _LONG_PREFIX = 512
 # Attention gathers keys a part at a time, so only their indices set a limit. These take 256 MiB.
 _MOST_KEYS = 2**25
+_SORTED_AT_ONCE = 256  # contexts
+_FIRST_IMAGE_KEY = 2**31
 
 PlacedTurn = tuple[int, Turn]  # with the index of its first sampled token among all of the step's
 
 
 @dataclass
 class Path:
-    """A path of the tree, from the root to a leaf."""
+    """A path of the tree, from the root to a leaf. Its ids are written out only on the rank that packs it."""
 
-    ids: np.ndarray  # [length]
+    last: TurnIds  # those of its deepest turn
     shared: int  # how many ids it has in common with the path before it
     turns: list[PlacedTurn]  # those whose contexts lie on it
 
     @property
     def length(self) -> int:
-        return len(self.ids)
-
-    def ids_from(self, start: int) -> np.ndarray:
-        return self.ids[start:]
-
-
-class _CompactPath(Path):
-    """A path whose ids are written out only when it is packed, so a rank never holds those of the others' paths."""
-
-    def __init__(self, last: CompactIds, shared: int, turns: list[PlacedTurn]) -> None:
-        self.last = last  # those of its deepest turn
-        self.shared = shared
-        self.turns = turns
-
-    @property
-    def ids(self) -> np.ndarray:  # type: ignore[override]
-        return self.ids_from(0)
-
-    @property
-    def length(self) -> int:
-        return context_length(self.last)
+        return self.last.context_length
 
     def ids_from(self, start: int) -> np.ndarray:
         return np.frombuffer(self.last.between(start, self.length), np.uint32)
-
-
-class StepTree:
-    """All the turns of a step. They are sorted once, and again only if a program changes their ids."""
-
-    def __init__(self, turns: Sequence[PlacedTurn]) -> None:
-        self._turns = turns
-        self._ids: list[CompactIds] = []
-        self._images: list[list[ImageSpan] | None] = []
-        self._order = TurnOrder([], [])
-
-    def paths(self, chosen: Sequence[PlacedTurn]) -> list[Path]:
-        """The tree of some of the turns."""
-        chosen_places = set(map(id, chosen))
-        is_chosen = [id(placed) in chosen_places for placed in self._turns]
-        if is_chosen.count(True) != len(chosen):  # A program has put in turns of its own.
-            return build_paths([(first_token, turn) for first_token, turn in chosen])
-        if not chosen:
-            return []
-        ids = [turn.compact_ids() for _, turn in self._turns]
-        images = [turn.images for _, turn in self._turns]
-        if ids != self._ids or images != self._images:
-            self._ids = ids
-            self._images = [spans and list(spans) for spans in images]
-            self._order = sort_turns(keyed_by_images(ids, images) if any(images) else ids)
-
-        paths: list[Path] = []
-        path = None
-        length = 0  # of that path
-        shared = 0  # how many of its ids all the turns since then have had
-        for index, shared_with_previous in zip(*self._order, strict=True):
-            if shared_with_previous < shared:
-                shared = shared_with_previous
-            if not is_chosen[index]:
-                continue
-            if path is None or shared < length:
-                path = _CompactPath(ids[index], shared, [])
-                paths.append(path)
-            path.last = ids[index]
-            path.turns.append(self._turns[index])
-            shared = length = context_length(path.last)
-        return paths
-
-
-class StepTurns(list[PlacedTurn]):
-    """Some turns of a step. They know its tree, so that no pass has to sort them again."""
-
-    tree: StepTree
 
 
 @dataclass
@@ -176,9 +110,58 @@ class _Segment:
 
 
 def build_paths(turns: Sequence[PlacedTurn]) -> list[Path]:
-    """The paths in depth-first order. A last sampled id is a target only, and needs no node."""
-    tree = turns.tree if isinstance(turns, StepTurns) else StepTree(turns)
-    return tree.paths(turns)
+    """The paths in depth-first order, which is that of their sorted contexts. A last sampled id needs no node."""
+    pictures = sorted({span.picture for _, turn in turns for span in turn.images or ()})
+    context_of = partial(_context, {picture: _FIRST_IMAGE_KEY + number for number, picture in enumerate(pictures)})
+    # All contexts together can have gigabytes. So a few are sorted at a time, and the merge holds one of each few.
+    chains = _chains(turns)
+    starts = range(0, len(chains), _SORTED_AT_ONCE)
+    parts = [sorted(chains[start : start + _SORTED_AT_ONCE], key=context_of) for start in starts]
+    with_contexts = [zip(map(context_of, part), part, strict=True) for part in parts]
+
+    paths: list[Path] = []
+    before = b""
+    for context, chain in heapq.merge(*with_contexts, key=itemgetter(0)):
+        _, last = chain[-1]
+        shared = count_common(before, context)
+        if paths and shared == paths[-1].length:
+            paths[-1].last = last.ids
+            paths[-1].turns += chain
+        else:
+            paths.append(Path(last.ids, shared, chain))
+        before = context
+    return paths
+
+
+def _chains(turns: Sequence[PlacedTurn]) -> list[list[PlacedTurn]]:
+    """Runs of turns that each extend the one before. They lie on one path, so only the last of each is sorted."""
+    chains: list[list[PlacedTurn]] = []
+    before = None
+    for placed in turns:
+        _, turn = placed
+        if before is None or not _extends(turn, before):
+            chains.append([])
+        chains[-1].append(placed)
+        before = turn
+    return chains
+
+
+def _extends(turn: Turn, before: Turn) -> bool:
+    length = before.ids.context_length
+    keeps_ids = turn.ids.before is before.ids and turn.ids.kept >= length
+    return keeps_ids and [span for span in turn.images or () if span.start < length] == list(before.images or ())
+
+
+def _context(image_keys: dict[Any, int], chain: list[PlacedTurn]) -> bytes:
+    """The ids to sort a chain by. Each image has one of its own, beyond any vocabulary, so that two of a size part."""
+    _, turn = chain[-1]
+    context = turn.ids.between(0, turn.ids.context_length)
+    if not turn.images:
+        return context
+    keyed = np.frombuffer(context, np.uint32).copy()
+    for picture, start, end in turn.images:
+        keyed[start:end] = image_keys[picture]
+    return keyed.tobytes()
 
 
 def cut(paths: list[Path], budget: int, as_tree: bool) -> list[_SizedRun]:
@@ -214,7 +197,7 @@ def most_nodes(micro_batch_tokens: int, context: int) -> int:
 def pack(run: list[Path], as_tree: bool, device: torch.device) -> MicroBatch:
     """One run as a tree in a single row, or else as a row for each path, padded on the right."""
     if not run:
-        run = [Path(np.zeros(2, np.int64), 0, [])]  # a filler
+        run = [Path(Turn.of([0, 0], []).ids, 0, [])]  # a filler
     segments = _tree_segments(run) if as_tree else _padded_segments(run)
 
     # Each list starts with an empty array, so that a filler's can be concatenated too.
@@ -226,7 +209,7 @@ def pack(run: list[Path], as_tree: bool, device: torch.device) -> MicroBatch:
         for first_token, turn in path.turns:
             for picture, start, end in turn.images or ():
                 images[int(segment.root_path[start])] = (picture, segment.root_path[start:end])
-            ids = turn.compact_ids()
+            ids = turn.ids
             offsets = np.arange(ids.length - ids.prompt_length)
             last_prompt_position = ids.prompt_length - 1  # its node predicts the first sampled id
             nodes.append(segment.root_path[last_prompt_position + offsets])
@@ -283,7 +266,7 @@ def _padded_segments(run: list[Path]) -> list[_Segment]:
     positions = np.arange(width)
     segments = []
     for row, path in enumerate(run):
-        ids = np.pad(path.ids, (0, width - path.length))
+        ids = np.pad(path.ids_from(0), (0, width - path.length))
         segments.append(_Segment(ids, positions, row * width + positions))
     return segments
 
@@ -403,106 +386,3 @@ def _cheapest_stretches(line: _Line, budget: int, most: int) -> list[tuple[int, 
         stretches.append((best_start[end - 1], end))
         end = best_start[end - 1]
     return stretches[::-1]
-
-
-# ---- Sorting a step's turns by their ids, at a cost that grows with what each adds and not with its whole prompt ----
-
-_FIRST_IMAGE_KEY = 2**31
-
-
-class TurnOrder(NamedTuple):
-    """A step's turns in sorted order. A turn's context is all of its ids but the last, which is a target only."""
-
-    indices: list[int]  # The turns in order of their contexts, which is the depth-first order of their tree.
-    shared: list[int]  # For each of those, how many ids its context has in common with the one before.
-
-
-class _Node:
-    """A place in the tree where a context ends, or where two part."""
-
-    __slots__ = ("children", "depth", "ids", "parent", "turns")
-
-    def __init__(self, parent: int, depth: int, ids: CompactIds) -> None:
-        self.parent = parent  # Nodes name each other by their numbers, so that they form no cycle to collect.
-        self.depth = depth
-        self.ids = ids  # Any that pass through it.
-        self.children: dict[int, int] = {}  # By their first id.
-        self.turns: tuple[int, ...] = ()
-
-
-def context_length(ids: CompactIds) -> int:
-    return ids.length - 1 if ids.length > ids.prompt_length else ids.length
-
-
-def keyed_by_images(turn_ids: Sequence[CompactIds], turn_images: Sequence[list[ImageSpan] | None]) -> list[CompactIds]:
-    """Ids to sort by, in which each image has one of its own, beyond any vocabulary. Two of one size then part."""
-    pictures = sorted({span.picture for spans in turn_images for span in spans or ()})
-    keys = {picture: to_bytes([_FIRST_IMAGE_KEY + number]) for number, picture in enumerate(pictures)}
-    keyed: list[CompactIds] = []
-    for ids, spans in zip(turn_ids, turn_images, strict=True):
-        prompt = bytearray(ids.prompt())
-        for picture, start, end in spans or ():
-            prompt[start * ID_BYTES : end * ID_BYTES] = keys[picture] * (end - start)
-        before = keyed[-1] if keyed and ids.before else None
-        keyed.append(CompactIds.of(bytes(prompt), ids.sampled(), before))
-    return keyed
-
-
-@without_garbage_collection()
-def sort_turns(turn_ids: Sequence[CompactIds]) -> TurnOrder:
-    nodes = [_Node(0, 0, CompactIds.of(b"", b""))]
-    ends: dict[CompactIds | None, int] = {}  # The node at which each context ends.
-    for index, ids in enumerate(turn_ids):
-        # It is known to follow the turn before it for `kept` ids, so the search starts from there.
-        start = ends.get(ids.before, 0)
-        while nodes[start].depth > ids.kept:
-            start = nodes[start].parent
-        end = _insert(nodes, start, ids)
-        nodes[end].turns += (index,)
-        ends[ids] = end
-    return _walk(nodes)
-
-
-def _insert(nodes: list[_Node], number: int, ids: CompactIds) -> int:
-    """Go down from node `number` along the context, adding what is missing. Returns the node at its end."""
-    length = context_length(ids)
-    while nodes[number].depth < length:
-        node = nodes[number]
-        first_id = _id_at(ids, node.depth)
-        if first_id not in node.children:
-            node.children[first_id] = len(nodes)
-            nodes.append(_Node(number, length, ids))
-            return len(nodes) - 1
-        child = nodes[node.children[first_id]]
-        end = min(child.depth, length)
-        depth = node.depth + count_common(child.ids.between(node.depth, end), ids.between(node.depth, end))
-        if depth < child.depth:
-            fork = _Node(number, depth, ids)
-            fork.children[_id_at(child.ids, depth)] = node.children[first_id]
-            node.children[first_id] = child.parent = len(nodes)
-            nodes.append(fork)
-        number = node.children[first_id]
-    return number
-
-
-def _id_at(ids: CompactIds, position: int) -> int:
-    while position < ids.kept and ids.before:
-        ids = ids.before
-    start = (position - ids.kept) * ID_BYTES
-    return int.from_bytes(ids.added[start : start + ID_BYTES], sys.byteorder)
-
-
-def _walk(nodes: list[_Node]) -> TurnOrder:
-    order = TurnOrder([], [])
-    shared = 0  # The least depth that the walk has been at since the last turn.
-    pending = [0]
-    while pending:
-        node = nodes[pending.pop()]
-        shared = min(shared, nodes[node.parent].depth)
-        for index in node.turns:
-            order.indices.append(index)
-            order.shared.append(shared)
-            shared = node.depth
-        for first_id in sorted(node.children, reverse=True):
-            pending.append(node.children[first_id])
-    return order

@@ -1,6 +1,6 @@
 """Building a model on the meta device, sharding it with FSDP2, and reading each rank's part of the weights."""
 
-import argparse
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,9 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 
-from verbatim.hardware import compute_dtype
 from verbatim.model_files import load_config, tower_modules, weight_files
-from verbatim.run.shared_flags import completed
 from verbatim.training.kernels import Compilable, can_compile
 from verbatim.user_error import UserError, first_line
 
@@ -33,21 +31,7 @@ class ModelConfig:
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     sequence_parallel: int = 1
     offload_optimizer: bool = False
-
-    @classmethod
-    def from_flags(cls, args: argparse.Namespace, folder: Path) -> "ModelConfig":
-        args = completed(args)
-        return cls(
-            folder=folder,
-            dtype=compute_dtype(args.dtype),
-            micro_batch_tokens=args.micro_batch_tokens,
-            activation_checkpointing=args.activation_checkpointing,
-            hybrid_shard=args.hybrid_shard,
-            offload=args.offload,
-            processor_kwargs=args.processor_kwargs,
-            sequence_parallel=args.sequence_parallel,
-            offload_optimizer=args.offload_optimizer,
-        )
+    make_optimizer: Callable[[dict[str, Any]], Any] | None = None  # update.py's; a model without one takes no step
 
 
 def empty_model(auto_class: Any, folder: Path, dtype: torch.dtype) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from episode import Episode
-from verbatim.training.prefix_tree import PlacedTurn, StepTree, StepTurns
+from verbatim.training.prefix_tree import PlacedTurn
 
 
 class TokenBatch:
@@ -37,8 +37,7 @@ class TokenBatch:
                 first_token += sampled_counts[-1]
             self._placed_turns.append(placed)
             episode_lengths.append(first_token - episode_start)
-        self._tree = StepTree(list(chain.from_iterable(self._placed_turns)))
-        logprobs = np.frombuffer(b"".join(turn.compact_logprobs() for turn in turns), np.float64)  # [tokens]
+        logprobs = np.frombuffer(b"".join(turn.packed_logprobs for turn in turns), np.float64)  # [tokens]
         turn_lengths = torch.tensor(sampled_counts)  # [turns]
         groups = torch.tensor([episode.group for episode in episodes])
 
@@ -74,8 +73,7 @@ class TokenBatch:
 
     def turns(self, chosen: torch.Tensor) -> list[PlacedTurn]:
         """The turns of a set of episodes."""
-        turns = StepTurns()
-        turns.tree = self._tree
+        turns = []
         for index in chosen.nonzero()[:, 0].tolist():
             turns += self._placed_turns[index]
         return turns

@@ -7,6 +7,7 @@ Functions, arguments and results are pickled, so a function must stand at the to
 Workers are forks of a small server. A fork of the trainer would copy its threads' locks and CUDA.
 """
 
+import asyncio
 import ctypes
 import gc
 import inspect
@@ -22,10 +23,9 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NoReturn
@@ -33,8 +33,15 @@ from typing import Any, NoReturn
 import psutil
 
 from envs import tools
-from verbatim.user_error import UserError
-from verbatim.workers.threads import CallStopped, EnvCall, EpisodeTask, SharedLoop, current_call
+from verbatim.workers.threads import (
+    CallStopped,
+    EnvCall,
+    EnvFailed,
+    EpisodeTask,
+    SharedLoop,
+    current_call,
+    describe_failure,
+)
 
 _POLL_SECONDS = 0.05  # How late a worker may be killed.
 _KILL_SECONDS = 5  # How long to wait for the server's word that a worker is dead.
@@ -42,10 +49,6 @@ _SERVER_CODE = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {
 
 _slots: dict[int, threading.Semaphore] = {}  # By size. Pools of one size share their slots, as they share the cores.
 os.register_at_fork(after_in_child=_slots.clear)
-
-
-class WorkerError(Exception):
-    """The code in a worker raised. The message is its traceback."""
 
 
 class WorkerDied(Exception):
@@ -78,7 +81,7 @@ class Pool:
         Inside an env's call, it is also killed when that passes --env-timeout. Waiting counts towards neither.
         """
         with self.slot() as call:
-            worker = self._idle_worker() or self.new_worker(call)
+            worker = self._idle_worker() or self.new_process(call)
             try:
                 return worker.run(partial(function, *args), call, timeout)
             finally:
@@ -99,12 +102,12 @@ class Pool:
             finally:
                 slots.release()
 
-    def new_worker(self, call: EnvCall) -> "Worker":
+    def new_process(self, call: EnvCall) -> "Process":
         """A process that is the caller's until it calls `end`. Start it, and run things on it, inside a `slot`."""
         with call.paused():
             channel, their_channel = socket.socketpair()
             lifeline, their_lifeline = socket.socketpair()
-            worker = Worker(Connection(channel.detach()), lifeline)
+            worker = Process(Connection(channel.detach()), lifeline)
             with self._lock, their_channel, their_lifeline:
                 socket.send_fds(self._server_socket(), [b"+"], [their_channel.fileno(), their_lifeline.fileno()])
             try:
@@ -116,11 +119,11 @@ class Pool:
 
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
-        self._idle: list[Worker] = []
+        self._idle: list[Process] = []
         self._server: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None
 
-    def _idle_worker(self) -> "Worker | None":
+    def _idle_worker(self) -> "Process | None":
         with self._lock:
             while self._idle:
                 worker = self._idle.pop()  # The last one has the warmest caches.
@@ -149,7 +152,7 @@ class Pool:
         return self._control
 
 
-class Worker:
+class Process:
     """One worker process. Calls go over `channel`.
 
     The server kills the worker when `lifeline` is shut, and writes its status there.
@@ -351,15 +354,12 @@ def _work(descriptor: int, greeting: bytes) -> NoReturn:
 
 def _answer_calls(channel: Connection) -> None:
     """A worker's loop. Sync calls run outside any event loop, so they may start one. Async calls share one task."""
-    task: EpisodeTask | None = None
     while True:
         request = channel.recv_bytes()
         try:
-            function: Callable[[], Any] = pickle.loads(request)
-            result = function()
+            result = pickle.loads(request)()
             if inspect.isawaitable(result):
-                task = task or EpisodeTask(SharedLoop(has_thread=False))
-                result = task.run_here(result)
+                result = _awaited(result)
             answer = pickle.dumps((result, None))
         except BaseException as error:
             answer = _failure(error)
@@ -367,12 +367,27 @@ def _answer_calls(channel: Connection) -> None:
         channel.send_bytes(answer)
 
 
+@cache
+def _loop_and_task() -> tuple[asyncio.AbstractEventLoop, EpisodeTask]:
+    shared = SharedLoop(has_thread=False)
+    return shared.loop, EpisodeTask(shared)
+
+
+def _awaited(awaitable: Awaitable[Any]) -> Any:
+    """Its result, from a loop on the main thread that runs only during a call."""
+    loop, task = _loop_and_task()
+    caller = current_call.get()
+    call = EnvCall(caller and caller.env)
+    call.outcome.add_done_callback(lambda _: loop.stop())
+    task.submit(awaitable, call)
+    while not call.outcome.done():
+        loop.run_forever()
+    return call.outcome.result()
+
+
 def _failure(error: BaseException) -> bytes:
     """The pickled answer for an error. It travels as text, since tracebacks and many exceptions cannot be pickled."""
-    if isinstance(error, UserError):
-        return pickle.dumps((None, UserError(str(error))))
-    text = "".join(traceback.format_exception(error)).strip()
-    return pickle.dumps((None, WorkerError(text)))
+    return pickle.dumps((None, EnvFailed(describe_failure(error))))
 
 
 def _flush_prints() -> None:

@@ -5,10 +5,10 @@ import json
 import os
 import random
 import ssl
-import sys
 import time
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import wait
+from asyncio import sleep
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
@@ -28,7 +28,7 @@ _LONGEST_PAUSE = 30  # in units of BACKOFF_SECONDS
 _PATIENCE = 480  # how long retries go on, in units of BACKOFF_SECONDS
 _LONGEST_RETRY_AFTER_SECONDS = 300
 _CALL_SECONDS = 540  # A call ends, with its cause, before the default --env-timeout of 600 s ends its episode.
-_POLL_SECONDS = 0.1  # how often a call that waits looks whether it was cancelled
+_POLL_SECONDS = 0.1
 _TIMED_OUT = 408
 _TOO_MANY_REQUESTS = 429
 
@@ -45,33 +45,33 @@ class _Failure(Exception):
         self.retry_after_seconds = retry_after_seconds
 
 
-def request_json(
+def send_json(
     urls: Sequence[str],
     body: Any,
     timeout_seconds: float,
+    max_in_flight: int,
     api_key: str | None = None,
-    *,
-    max_in_flight: int | None = None,
     fail_fast: bool = False,
-    cancelled: Callable[[], bool] = lambda: False,
-) -> Any:
-    """POST `body`, or GET if it is None. `urls` are replicas, and are tried in turn.
+) -> Future[Any]:
+    """POST `body`. `urls` are replicas, and are tried in turn. Cancelling the future hangs up.
 
     `timeout_seconds` is for one whole response. `max_in_flight` is for each URL, over all threads of this process.
-    With `fail_fast`, only a server that asks us to wait is waited for. The call ends soon after `cancelled()` is true.
+    With `fail_fast`, only a server that asks us to wait is waited for.
     """
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise UserError("the API key has a line break or another character that HTTP cannot send. Set it again.")
-    call = _Call(body, timeout_seconds, api_key, max_in_flight, fail_fast, cancelled)
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(_Failure), wait=call.next_pause, stop=call.gives_up, sleep=call.pause
-    )
+    call = _Call(urls, body, timeout_seconds, max_in_flight, api_key, fail_fast)
+    return asyncio.run_coroutine_threadsafe(call.answer(), loop_on_thread("requests"))
+
+
+def wait_for_answer(answer: Future[Any]) -> Any:
+    """Its result, for sync code. An env's timeout can interrupt a thread only while that runs Python."""
     try:
-        return retrying(call.ask_each, urls)
-    except tenacity.RetryError as error:
-        attempts = error.last_attempt.attempt_number
-        listed = "; ".join(f"{url}: {failure}" for url, failure in call.failures.items())
-        raise UserError(f"gave up after {attempts} attempts ({listed}). Is the server running?") from None
+        while not answer.done():
+            wait([answer], _POLL_SECONDS)
+        return answer.result()
+    finally:
+        answer.cancel()
 
 
 def without_key(text: str, api_key: str | None) -> str:
@@ -81,14 +81,14 @@ def without_key(text: str, api_key: str | None) -> str:
 
 @dataclass(repr=False)
 class _Call:
-    """What the attempts of one `request_json` share."""
+    """What the attempts of one `send_json` share."""
 
+    urls: Sequence[str]
     body: Any
     timeout_seconds: float
+    max_in_flight: int
     api_key: str | None
-    max_in_flight: int | None
     fail_fast: bool
-    cancelled: Callable[[], bool]
     started: float = field(default_factory=lambda: time.monotonic())
     failures: dict[str, _Failure] = field(default_factory=dict)  # the last of each URL
 
@@ -96,13 +96,23 @@ class _Call:
     def seconds_left(self) -> float:
         return self.started + max(_CALL_SECONDS, self.timeout_seconds) - time.monotonic()
 
-    def ask_each(self, urls: Sequence[str]) -> Any:
-        for url in urls:
+    async def answer(self) -> Any:
+        is_failure = tenacity.retry_if_exception_type(_Failure)
+        retrying = tenacity.AsyncRetrying(sleep, self.gives_up, self.next_pause, is_failure)
+        try:
+            return await retrying(self.ask_each)
+        except tenacity.RetryError as error:
+            attempts = error.last_attempt.attempt_number
+            listed = "; ".join(f"{url}: {failure}" for url, failure in self.failures.items())
+            raise UserError(f"gave up after {attempts} attempts ({listed}). Is the server running?") from None
+
+    async def ask_each(self) -> Any:
+        for url in self.urls:
             try:
-                return self._wait_for(self._ask(url))
+                return await self._ask(url)
             except _Failure as failure:
                 self.failures[url] = failure
-        raise self.failures[urls[-1]]
+        raise self.failures[self.urls[-1]]
 
     def next_pause(self, state: tenacity.RetryCallState) -> float:
         backoff = tenacity.wait_exponential(BACKOFF_SECONDS, max=_LONGEST_PAUSE * BACKOFF_SECONDS)(state)
@@ -116,21 +126,8 @@ class _Call:
         has_patience = time.monotonic() + state.upcoming_sleep < self.started + _PATIENCE * BACKOFF_SECONDS
         return state.attempt_number >= ATTEMPTS_PER_URL and not (worth_waiting and has_patience)
 
-    def pause(self, seconds: float) -> None:
-        self._wait_for(asyncio.sleep(seconds))
-
-    def _wait_for(self, work: Coroutine[Any, Any, Any]) -> Any:
-        future = asyncio.run_coroutine_threadsafe(work, loop_on_thread("requests"))
-        try:
-            while not self.cancelled():
-                if wait([future], _POLL_SECONDS).done:
-                    return future.result()
-            raise UserError("the request was cancelled.")
-        finally:
-            future.cancel()  # It hangs up, and gives its slot back.
-
     async def _ask(self, url: str) -> Any:
-        slots = _slots(asyncio.get_running_loop(), url, self.max_in_flight or sys.maxsize)
+        slots = _slots(asyncio.get_running_loop(), url, self.max_in_flight)
         try:
             async with asyncio.timeout(self.seconds_left):
                 await slots.acquire()
@@ -150,10 +147,9 @@ class _Call:
             slots.release()
 
     async def _fetch(self, url: str) -> Any:
-        method = "GET" if self.body is None else "POST"
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         async with aiohttp.ClientSession(headers=headers, trust_env=True, timeout=aiohttp.ClientTimeout()) as session:
-            response = await session.request(method, url, json=self.body, ssl=_certificates())
+            response = await session.post(url, json=self.body, ssl=_certificates())
             content = await response.read()
         _live_urls.add(url)
         if response.ok:

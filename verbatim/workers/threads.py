@@ -1,4 +1,4 @@
-"""Running an env's code off the main thread, so that a slow or hung one holds up nothing else. Start at `EnvWorker`."""
+"""Running an env's code off the main thread, so that a slow or hung one holds up nothing else. Start at `Worker`."""
 
 import asyncio
 import ctypes
@@ -7,31 +7,188 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from envs.base import Env
+from envs.base import without_keys
+from verbatim.console import is_debugging
 from verbatim.user_error import UserError
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
+_CANCEL_SECONDS = 2  # How long a cancelled method may keep the episode's task, before close() gets another.
+
+
+class EnvFailed(UserError):
+    """An env's call raised, or its process died. The message is the traceback."""
+
+
+class EnvTimeout(EnvFailed):
+    """An env's call took over --env-timeout."""
 
 
 class CallStopped(BaseException):
     """Raised in the code of a call that has timed out. It is no Exception, so `except Exception` lets it pass."""
 
 
-class EnvCall:
-    """One call of an env. The rollout times it, and the pool of workers pauses that clock."""
+def describe_failure(error: BaseException) -> str:
+    if isinstance(error, UserError):
+        return without_keys(str(error))
+    return without_keys("".join(traceback.format_exception(error)).strip())
 
-    def __init__(self) -> None:
-        self.stopped = False  # Nobody waits for its result any longer.
-        self.returned = False  # Its coroutine has ended, though tasks that it started may go on.
+
+class Worker:
+    """One env, and the thread that runs it. A sqlite connection, for one, must stay on its thread."""
+
+    def __init__(self, timeout: float) -> None:
+        self.newest_call = EnvCall()
+        self._env: Any = None
+        self._timeout = timeout
+        self._jobs: queue.SimpleQueue[Any] | None = _start_thread()
+        self._task: EpisodeTask | None = None  # It awaits the env's async methods, once there has been one.
+
+    async def open(self, make_env: Callable[[], Any]) -> None:
+        self._env = await self.call(lambda _: make_env())
+
+    async def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """The result of `function(env, *args)`, which may be async. Whatever goes wrong is raised as EnvFailed."""
+        call = self.newest_call = EnvCall(self._env)
+        self._jobs = self._jobs or _start_thread()
+        self._jobs.put(partial(self._run, call, partial(self._apply, function, *args)))
+        try:
+            await self._wait_for(call)
+        finally:
+            if not call.outcome.done():
+                self._stop(call)
+        if error := call.outcome.exception():
+            raise EnvFailed(describe_failure(error))
+        return call.outcome.result()
+
+    async def close(self) -> None:
+        """Close the env, if there is one, and end its thread."""
+        try:
+            await self.call(close_env)
+        finally:
+            self._retire_thread()
+            if self._task:
+                self._task.end()
+
+    def _apply(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(self._env, *args)
+
+    async def _wait_for(self, call: "EnvCall") -> None:
+        """The call goes on while the rollout's loop stands still, so one that ended during an update is in time."""
+        loop = asyncio.get_running_loop()
+        has_ended = asyncio.Event()
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # The rollout is over, and its loop is closed.
+                loop.call_soon_threadsafe(has_ended.set)
+
+        call.outcome.add_done_callback(wake)
+        may_get_more_time = True
+        while not call.outcome.done():
+            seconds_left = self._timeout - call.seconds
+            if seconds_left > 0 or is_debugging():
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(max(seconds_left, _POLL_SECONDS)):
+                        await has_ended.wait()
+                if seconds_left <= 0 and not is_debugging():
+                    call.restart_clock()
+            elif may_get_more_time and self._task and self._task.was_held_up(call):
+                may_get_more_time = False
+                call.restart_clock()
+            else:
+                raise EnvTimeout(f"the env took over --env-timeout {self._timeout:g} s")
+
+    def _stop(self, call: "EnvCall") -> None:
+        """End the call's code as far as that can be done. Its thread may be blocked, so the next call gets another."""
+        call.stopped = True  # A pool sees this, and kills the call's process.
+        self._retire_thread()
+        for thread in call.threads.copy():
+            threading.Thread(target=_stop_thread, args=[call, thread], daemon=True).start()
+        if self._task:
+            self._task.stop(call)
+
+    def _retire_thread(self) -> None:
+        if self._jobs:
+            self._jobs.put(None)
+        self._jobs = None
+
+    def _run(self, call: "EnvCall", function: Callable[[], Any]) -> None:
+        try:
+            result = call.run(function)
+        except BaseException as error:  # An env's sys.exit is only its own failure.
+            return call.outcome.set_exception(error)
+        if not inspect.isawaitable(result):
+            return call.outcome.set_result(result)
+        with call.paused():
+            if self._task and not self._task.becomes_free(_CANCEL_SECONDS):
+                self._task.end()
+                self._task = None
+        self._task = self._task or EpisodeTask(_working_loop())
+        self._task.submit(result, call)
+
+
+def close_env(env: Any) -> Any:
+    return None if env is None else then(env.close(), lambda ignored: None)
+
+
+def then(result: Any, convert: Callable[[Any], Any]) -> Any:
+    """`convert` applied to the result of a sync function, or to that of an async one once it is awaited."""
+
+    async def convert_later() -> Any:
+        return convert(await result)
+
+    return convert_later() if inspect.isawaitable(result) else convert(result)
+
+
+def run_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    """Turn the loop until `work` is done. A notebook's own loop, which is blocked meanwhile, is set aside."""
+    outer = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        return loop.run_until_complete(work)
+    finally:
+        asyncio._set_running_loop(outer)
+
+
+def _start_thread() -> queue.SimpleQueue[Any]:
+    """Start a thread, and return the queue of jobs that it serves until it gets None."""
+    jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def serve() -> None:
+        for job in iter(jobs.get, None):
+            job()
+
+    try:
+        threading.Thread(target=serve, daemon=True).start()
+    except RuntimeError as error:
+        raise UserError(
+            f"cannot start a thread for an episode, with {threading.active_count():,} running ({error}). Lower "
+            "--max-running-episodes, or raise the limit on processes: `ulimit -u`, or a container's pids limit."
+        ) from None
+    return jobs
+
+
+# ---- One call, with its clock ----
+
+
+class EnvCall:
+    """One call of an env. Its clock is paused while it waits for a worker process, or an agent for the engine."""
+
+    def __init__(self, env: Any = None) -> None:
+        self.env = env
+        self.outcome: Future[Any] = Future()
+        self.stopped = False  # Nobody waits for its outcome any longer.
         self.threads: set[threading.Thread] = set()  # These run the env's own code, and may be interrupted.
-        self.entry: Callable[[], Any] | None = None  # What the rollout has called, such as the env's `step`.
         self.lock = threading.Lock()
         self._counted = 0.0  # Seconds, up to `_since`.
         self._since = time.monotonic()
@@ -39,38 +196,40 @@ class EnvCall:
 
     @property
     def seconds(self) -> float:
-        """How long the call has taken, without the time that it waited for a worker."""
-        with self.lock:
-            if self._pauses:
-                return self._counted
-            return self._counted + time.monotonic() - self._since
+        self.charge(0)
+        return self._counted
+
+    @property
+    def is_over(self) -> bool:
+        return self.stopped or self.outcome.done()
 
     def restart_clock(self) -> None:
-        with self.lock:
-            self._counted = 0.0
-            self._since = time.monotonic()
+        self.charge(-self.seconds)
 
-    def charge(self, seconds: float) -> None:
-        """Count time for which the clock was paused."""
+    def charge(self, seconds: float, more_pauses: int = 0) -> None:
+        """Bring the clock up to now, and add `seconds` to it."""
         with self.lock:
-            self._counted += seconds
+            now = time.monotonic()
+            self._counted += seconds if self._pauses else seconds + now - self._since
+            self._since = now
+            self._pauses += more_pauses
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._change_pauses(1)
+        self.charge(0, more_pauses=1)
         try:
             yield
         finally:
-            self._change_pauses(-1)
+            self.charge(0, more_pauses=-1)
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Run code of the env on this thread, as a part of this call."""
         thread = threading.current_thread()
         current_call.set(self)
-        if self.entry is None:
-            self.entry = function
         try:
             self.threads.add(thread)
+            if self.stopped:  # It was given up before its thread came to it.
+                raise CallStopped
             return function()
         finally:
             self.threads.discard(thread)
@@ -88,45 +247,23 @@ class EnvCall:
             if was_listed:
                 self.threads.add(thread)
 
-    def _change_pauses(self, change: int) -> None:
-        with self.lock:
-            now = time.monotonic()
-            if not self._pauses:
-                self._counted += now - self._since
-            self._since = now
-            self._pauses += change
-
 
 current_call: ContextVar[EnvCall | None] = ContextVar("current_call", default=None)
 
 
-def settle(future: Future[Any], function: Callable[[], Any]) -> None:
-    """Call `function`, and give its result or its error to `future`."""
-    try:
-        result = function()
-    except BaseException as error:
-        future.set_exception(error)
-    else:
-        future.set_result(result)
-
-
-def then(result: Any, convert: Callable[[Any], Any]) -> Any:
-    """`convert` applied to the result of a sync function, or to that of an async one once it is awaited."""
-
-    async def convert_later() -> Any:
-        return convert(await result)
-
-    return convert_later() if inspect.isawaitable(result) else convert(result)
+def is_stepped_by_rollout(env: Any) -> bool:
+    """Call it in `step`. If a program or another env is the caller, no `score_group` will follow."""
+    call = current_call.get()
+    return call is not None and call.env is env
 
 
 # ---- Ending code that has timed out on another thread. An endless loop would hog the GIL, and slow every step ----
 
-RETRY_SECONDS = 0.1
 _MAX_SWALLOWED = 10  # A thread that has caught this many is put to sleep for good.
 _BLOCKED_SECONDS = 30  # How often to look again at a thread that is blocked outside Python.
 
 
-class Interrupter:
+class _Interrupter:
     """Raises CallStopped in one thread. That takes effect when the thread next runs a line of Python."""
 
     def __init__(self, thread: threading.Thread) -> None:
@@ -158,21 +295,16 @@ class Interrupter:
         self.delivered.set()
 
 
-def stop_threads(call: EnvCall) -> None:
-    """Keep interrupting each thread of a call until it has left the env's code. This returns at once."""
-    for thread in call.threads.copy():
-        threading.Thread(target=_stop_thread, args=[call, thread], daemon=True).start()
-
-
 def _stop_thread(call: EnvCall, thread: threading.Thread) -> None:
-    interrupter = Interrupter(thread)
+    """Keep interrupting the thread until it has left the env's code."""
+    interrupter = _Interrupter(thread)
     while thread.is_alive():
         with call.lock:
             if thread not in call.threads:
                 return
             interrupter.interrupt()
         interrupter.delivered.wait(_BLOCKED_SECONDS)
-        time.sleep(RETRY_SECONDS)  # Its `finally` blocks get this long.
+        time.sleep(_POLL_SECONDS)  # Its `finally` blocks get this long.
 
 
 def _raise_in(thread: threading.Thread, exception: type[BaseException]) -> None:
@@ -209,8 +341,14 @@ class _ThreadPerJob(ThreadPoolExecutor):
         call = current_call.get() or EnvCall()
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
-        job = partial(call.run, partial(function, *args, **kwargs))
-        threading.Thread(target=settle, args=[future, job], daemon=True).start()
+
+        def run() -> None:
+            try:
+                future.set_result(call.run(partial(function, *args, **kwargs)))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
         return future
 
 
@@ -250,13 +388,13 @@ class SharedLoop:
                 holder = self.holder()
                 if holder is None or holder is not suspect:
                     suspect = holder
-                    interrupter = Interrupter(self._thread)
+                    interrupter = _Interrupter(self._thread)
                     tries = 0
-                elif holder.stopped or holder.returned:  # A task that a call left behind gets no timeout.
+                elif holder.is_over:  # A task that a call left behind gets no timeout.
                     interrupter.interrupt()
                     tries += 1
                     self.is_stuck = tries >= _STUCK_AFTER_TRIES
-                turned.wait(RETRY_SECONDS)
+                turned.wait(_POLL_SECONDS)
             self.is_stuck = False
 
     def _make_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
@@ -284,234 +422,75 @@ def _working_loop() -> SharedLoop:
         return _loops[-1]
 
 
-@dataclass
-class _Job:
-    awaitable: Awaitable[Any]
-    call: EnvCall
-    outcome: Future[Any]
-
-
 class EpisodeTask:
     """The task that awaits an episode's methods, so a context manager can be entered in one and left in another."""
 
-    def __init__(self, shared: SharedLoop | None = None) -> None:
-        self.shared = shared or _working_loop()
-        self._jobs: asyncio.Queue[_Job | None] = asyncio.Queue()
-        self._newest: _Job | None = None
-        self._running: _Job | None = None
+    def __init__(self, shared: SharedLoop) -> None:
+        self._shared = shared
+        self._jobs: asyncio.Queue[tuple[Awaitable[Any], EnvCall] | None] = asyncio.Queue()
+        self._newest: EnvCall | None = None
         self._blockages_before = 0
-        self._task: asyncio.Task[None] | None = None
-        self.shared.loop.call_soon_threadsafe(self._start)
+        self._task: asyncio.Task[Any] | None = None
+        asyncio.run_coroutine_threadsafe(self._serve(), shared.loop)
 
-    @property
-    def is_busy(self) -> bool:
-        return self._newest is not None and not self._newest.outcome.done()
-
-    def submit(self, awaitable: Awaitable[Any], call: EnvCall) -> Future[Any]:
-        job = _Job(awaitable, call, Future())
-        self._newest = job
-        self._blockages_before = self.shared.blockages
-        self.shared.loop.call_soon_threadsafe(self._jobs.put_nowait, job)
-        return job.outcome
-
-    def run_here(self, awaitable: Awaitable[Any]) -> Any:
-        """The awaitable's result, on a loop that has no thread. The loop then runs only during a call."""
-        outcome = self.submit(awaitable, EnvCall())
-        outcome.add_done_callback(lambda _: self.shared.loop.stop())
-        while not outcome.done():
-            self.shared.loop.run_forever()
-        return outcome.result()
+    def submit(self, awaitable: Awaitable[Any], call: EnvCall) -> None:
+        """Await it after any earlier one, and give the call its outcome."""
+        self._newest = call
+        self._blockages_before = self._shared.blockages
+        self._shared.loop.call_soon_threadsafe(self._jobs.put_nowait, (awaitable, call))
 
     def was_held_up(self, call: EnvCall) -> bool:
         """Whether another episode's code has kept the loop from this call."""
-        holder = self.shared.holder()
-        if not self.is_busy or holder is call:
+        holder = self._shared.holder()
+        if call is not self._newest or holder is call:
             return False
-        return holder is not None or self.shared.blockages > self._blockages_before
+        return holder is not None or self._shared.blockages > self._blockages_before
 
     def stop(self, call: EnvCall) -> None:
-        if not self.is_busy:
-            return
-        if self.shared.holder() is call:
-            self.shared.blockages += 1
-        self.shared.loop.call_soon_threadsafe(self._cancel, call)
-        self.shared.free()
+        def cancel() -> None:
+            if self._task and self._shared.calls.get(self._task) is call and not call.outcome.done():
+                self._task.cancel()
+
+        if self._shared.holder() is call:
+            self._shared.blockages += 1
+        self._shared.loop.call_soon_threadsafe(cancel)
+        self._shared.free()
 
     def becomes_free(self, seconds: float) -> bool:
+        """Wait for a method that was cancelled to end. Returns whether the task can take another."""
         deadline = time.monotonic() + seconds
-        while self.is_busy and not self.shared.is_stuck and time.monotonic() < deadline:
+        while not self._shared.is_stuck and time.monotonic() < deadline:
+            if self._newest is None or self._newest.outcome.done():
+                return True
             time.sleep(0.01)
-        return not self.is_busy
+        return False
 
     def end(self) -> None:
-        self.shared.loop.call_soon_threadsafe(self._jobs.put_nowait, None)
-
-    def _start(self) -> None:
-        self._task = self.shared.loop.create_task(self._serve())
-
-    def _cancel(self, call: EnvCall) -> None:
-        if self._task and self._running and self._running.call is call:
-            self._task.cancel()
+        self._shared.loop.call_soon_threadsafe(self._jobs.put_nowait, None)
 
     async def _serve(self) -> None:
+        task = self._task = asyncio.current_task()
+        assert task
         while True:
             # A task group that `reset` opened can cancel this task between calls.
             with suppress(asyncio.CancelledError):
                 job = await self._jobs.get()
                 if job is None:
                     return
-                await self._run(job)
+                await self._run(task, *job)
 
-    async def _run(self, job: _Job) -> None:
-        assert self._task
-        if job.call.stopped:  # It timed out while another episode held the loop.
-            if asyncio.iscoroutine(job.awaitable):
-                job.awaitable.close()
-            job.outcome.set_exception(CallStopped())
-            return
-        current_call.set(job.call)
-        self.shared.calls[self._task] = job.call
-        self._running = job
+    async def _run(self, task: asyncio.Task[Any], awaitable: Awaitable[Any], call: EnvCall) -> None:
+        current_call.set(call)
+        self._shared.calls[task] = call
+        if call.stopped:  # It timed out while another episode held the loop.
+            task.cancel()
         try:
-            result = await job.awaitable
+            result = await awaitable
         except GeneratorExit:
             raise  # Python is discarding this task.
         except BaseException as error:
-            job.outcome.set_exception(error)
+            call.outcome.set_exception(error)
         else:
-            job.outcome.set_result(result)
-        self._running = None
-        job.call.returned = True
-        if job.call.stopped:
-            self._task.uncancel()  # Otherwise an `asyncio.timeout` in close() would take our cancellation for its own.
-
-
-# ---- An episode's env on its thread ----
-
-_CANCEL_SECONDS = 2  # How long a cancelled method may keep the episode's task, before close() gets another.
-
-
-class OutOfThreads(UserError):
-    """No thread could be started. That is the machine's failure, and no env's."""
-
-
-class EnvWorker:
-    """One episode's env and the thread that runs it. A sqlite connection, for one, must stay on its thread."""
-
-    def __init__(self) -> None:
-        self.env: Env | None = None
-        self.made_env: Env | None = None  # Unlike `env`, it stays when the env is closed.
-        self.calls: queue.SimpleQueue[Callable[[], None] | None] | None = None
-        self.latest: Future[Any] | None = None  # The newest call's result.
-        self.awaited: Future[Any] | None = None  # That of its coroutine, if it is async.
-        self.closing: Future[Any] | None = None
-        self._call = EnvCall()  # The newest call.
-        self._got_more_time = False
-        self._task: EpisodeTask | None = None
-
-    def open(self, make_env: Callable[[], Env], task: dict[str, Any]) -> Future[Any]:
-        def make_and_reset() -> Any:
-            self.env = make_env()
-            self.made_env = self.env
-            return self.env.reset(task)
-
-        return self.call(make_and_reset)
-
-    def call(self, function: Callable[[], Any]) -> Future[Any]:
-        self.stop_call()
-        if self.calls is None:
-            self.calls = _start_thread()
-        self.latest = Future()
-        self._call = EnvCall()
-        self._got_more_time = False
-        self.calls.put(partial(settle, self.latest, partial(self._run, function, self._call)))
-        return self.latest
-
-    def close(self) -> Future[Any]:
-        if self.closing is None:
-            self.closing = self.call(self._close_env)
-            self.closing.add_done_callback(self._end_task)
-            self._retire_thread()
-        return self.closing
-
-    def raised(self, error: BaseException) -> bool:
-        """Whether `error` came out of the env's newest call."""
-        return self.latest is not None and self.latest.done() and self.latest.exception() is error
-
-    def seconds_left(self, timeout: float) -> float:
-        """The time that the newest call has left. It starts again, once, if another episode has blocked the loop."""
-        may_get_more = self._call.seconds >= timeout and not self._got_more_time
-        if may_get_more and self._task and self._task.was_held_up(self._call):
-            self._got_more_time = True
-            self._call.restart_clock()
-        return timeout - self._call.seconds
-
-    def restart_clock(self) -> None:
-        """Give the newest call all its time again."""
-        self._call.restart_clock()
-
-    def stop_call(self) -> None:
-        """Give up on the newest call, if it is still running, and end its code as far as that can be done."""
-        if self.latest is None or self.latest.done() or self._call.stopped:
-            return
-        self._call.stopped = True  # The pool sees this, and kills the call's worker.
-        self._retire_thread()
-        stop_threads(self._call)
-        if self._task:
-            self._task.stop(self._call)
-
-    def _close_env(self) -> Any:
-        env = self.env
-        self.env = None
-        if env is None:
-            return None
-        return env.close()
-
-    def _end_task(self, closing: Future[Any]) -> None:
-        if self._task:
-            self._task.end()
-
-    def _retire_thread(self) -> None:
-        if self.calls:
-            self.calls.put(None)
-        self.calls = None
-
-    def _run(self, function: Callable[[], Any], call: EnvCall) -> Any:
-        try:
-            result = call.run(function)
-        except StopIteration as error:
-            # An episode is a generator, which cannot pass this one on.
-            raise RuntimeError("the env raised StopIteration") from error
-        if not inspect.isawaitable(result):
-            return result
-        awaited = self._free_task(call).submit(result, call)
-        self.awaited = awaited
-        return awaited.result()
-
-    def _free_task(self, call: EnvCall) -> EpisodeTask:
-        if self._task is not None:
-            with call.paused():
-                is_free = self._task.becomes_free(_CANCEL_SECONDS)
-            if is_free and not self._task.shared.is_stuck:
-                return self._task
-            self._task.end()
-        self._task = EpisodeTask()
-        return self._task
-
-
-def _start_thread() -> queue.SimpleQueue[Any]:
-    """Start a thread, and return the queue of calls that it serves."""
-    calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    try:
-        threading.Thread(target=_serve, args=[calls], daemon=True).start()
-    except RuntimeError as error:
-        raise OutOfThreads(
-            f"cannot start a thread for an episode, with {threading.active_count():,} running ({error}). Lower "
-            "--max-running-episodes, or raise the limit on processes: `ulimit -u`, or a container's pids limit."
-        ) from None
-    return calls
-
-
-def _serve(calls: queue.SimpleQueue[Any]) -> None:
-    for run in iter(calls.get, None):
-        run()
+            call.outcome.set_result(result)
+        if call.stopped:
+            task.uncancel()  # Otherwise an `asyncio.timeout` in close() would take our cancellation for its own.

@@ -1,30 +1,68 @@
-"""What comes back from an env: its messages, steps, rewards and failures.
+"""The calls that a worker makes of an env, and the checks of what comes back: messages, steps and rewards.
 
-Whatever is wrong with them is the env's failure, and is raised as a UserError.
+Whatever is wrong with those is the env's failure, and is raised as a UserError.
 """
 
+import copy
 import json
 import math
 import numbers
 import pickle
 import sys
-import traceback
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
-from envs.base import AgentEnv, Env, Limits, Message, Step, image_sources, without_keys
+from envs.base import AgentEnv, Endpoint, Env, Limits, Message, Reply, Row, Step, bypass_proxy, image_sources
 from envs.tools import refuse_unserved_schemas, tool_schema
 from episode import Episode, copy_nested
 from verbatim.messages import text_of
 from verbatim.templates.message_forms import as_text_message
 from verbatim.user_error import UserError, first_line
-from verbatim.workers.threads import EnvWorker, OutOfThreads
+from verbatim.workers.threads import EnvTimeout, describe_failure, then
 
 # The critic squares returns in float32, which ends at 3e38. This leaves room for sums over turns, and for gradients.
 MAX_REWARD = 1e12
+MAX_OBSERVATION_CHARS = 2_000_000
 
 
-def checked_messages(value: Any, method: str, max_chars: int, earlier: list[Message] | None = None) -> list[Message]:
+@dataclass
+class Opening:
+    """What an env starts an episode with."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    limits: Limits
+    is_text: bool = False  # `reset` gave a string.
+    is_agent: bool = False  # Then it has neither messages nor tools, since an agent sends its own.
+
+
+def reset_env(env: Env, row: Row) -> Any:
+    """An `Opening`. The env gets a copy of the row, which its group shares."""
+
+    def as_opening(returned: Any) -> Opening:
+        if not isinstance(env, AgentEnv):
+            messages = checked_messages(returned, "reset")
+            return Opening(messages, _tool_schemas(env), _limits(env), is_text=isinstance(returned, str))
+        if getattr(env.run, "__func__", None) is AgentEnv.run:
+            raise UserError(f"{type(env).__name__} needs a run(task, endpoint) method.")
+        return Opening([], [], _limits(env), is_agent=True)
+
+    return then(env.reset(copy.deepcopy(row)), as_opening)
+
+
+def step_env(env: Env, reply: Reply) -> Any:
+    """A checked `Step`."""
+    return then(env.step(reply), checked_step)
+
+
+def run_agent(env: AgentEnv, row: Row, endpoint: Endpoint) -> Any:
+    bypass_proxy(urlsplit(endpoint.base_url).hostname or "")  # A worker process may be older than the endpoint.
+    return env.run(copy.deepcopy(row), endpoint)
+
+
+def checked_messages(value: Any, method: str, earlier: list[Message] | None = None) -> list[Message]:
     """The opening messages of `reset`, or the observation of `step`. They are copies, which the env cannot change.
 
     `earlier` are the episode's messages so far, whose images count towards its limit.
@@ -39,8 +77,8 @@ def checked_messages(value: Any, method: str, max_chars: int, earlier: list[Mess
     except (TypeError, ValueError) as error:
         raise UserError(f"the env's {method}() gave a message that cannot be read: {first_line(error)}") from None
     size = sum(len(text_of(message)) for message in messages)
-    if size > max_chars:
-        raise UserError(f"the env's {method}() gave {size:,} characters. The limit is {max_chars:,}.")
+    if size > MAX_OBSERVATION_CHARS:
+        raise UserError(f"the env's {method}() gave {size:,} characters. The limit is {MAX_OBSERVATION_CHARS:,}.")
     if image_sources(messages):
         from verbatim.pictures import with_pictures
 
@@ -100,19 +138,14 @@ def _checked_info(info: Any, method: str) -> dict[str, Any]:
         raise UserError(f"the info of the env's {method}() must survive pickling: {first_line(error)}.") from None
 
 
-def read_env(env: Env) -> tuple[list[dict[str, Any]], Limits]:
-    """Its tools and its limits. Call this on the env's own thread, since reading them may run its code."""
+def _limits(env: Env) -> Limits:
     limits = getattr(env, "limits", None)
-    if not isinstance(limits, Limits):  # An env from before there were limits may use that name for something else.
-        limits = Limits()
+    if not isinstance(limits, Limits):  # An env may use that name for something else.
+        return Limits()
     for name, limit in vars(limits).items():
         if limit is not None and not (isinstance(limit, numbers.Integral) and int(limit) > 0):
             raise UserError(f"the env's limit {name} must be a whole number above 0, or None, not {limit!r:.80}.")
-    if isinstance(env, AgentEnv):
-        return [], limits  # An agent sends its own tools, and may keep anything under that name.
-    schemas = _tool_schemas(env)
-    refuse_unserved_schemas(env)
-    return schemas, limits
+    return limits
 
 
 def _tool_schemas(env: Env) -> list[dict[str, Any]]:
@@ -124,6 +157,7 @@ def _tool_schemas(env: Env) -> list[dict[str, Any]]:
         json.dumps(schemas)
     except (TypeError, ValueError) as error:
         raise UserError(f"a tool's schema must be JSON, since the model is shown it: {first_line(error)}.") from None
+    refuse_unserved_schemas(env)
     return copy_nested(schemas)
 
 
@@ -140,23 +174,6 @@ def _is_number(value: Any) -> bool:
         return math.isfinite(value)
     except (TypeError, ValueError, OverflowError):  # It is complex, text, or too large for a float.
         return False
-
-
-class EnvTimeout(Exception):
-    """It is thrown into an episode whose env call has passed its deadline."""
-
-
-def is_env_failure(error: BaseException, worker: EnvWorker) -> bool:
-    """The env raised, took too long, or gave something that our checks or the template refused."""
-    if isinstance(error, OutOfThreads):
-        return False
-    return worker.raised(error) or isinstance(error, EnvTimeout | UserError)
-
-
-def describe_failure(error: BaseException) -> str:
-    if isinstance(error, UserError | EnvTimeout):
-        return without_keys(str(error))
-    return without_keys("".join(traceback.format_exception(error)).strip())
 
 
 def fail(episode: Episode, error: BaseException) -> None:

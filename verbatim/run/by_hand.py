@@ -1,6 +1,7 @@
 """For `rollout.py --play`: a person types the replies. All else is as in a rollout, and no model is read."""
 
 import os
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 from envs.base import Message
@@ -37,17 +38,16 @@ def readable_template(template_class: Any) -> Any:
 
 
 class Keyboard:
-    """It stands in for the engine, for one episode. At the end of the input it raises EOFError."""
+    """It stands in for the sampler, for one episode. At the end of the input it raises EOFError."""
 
     def __init__(self, template: Any) -> None:
-        self.running: dict[int, Request] = {}
         self._template = template
         self._last: Turn | None = None
 
-    def step(self, requests: dict[int, Request]) -> dict[int, Turn]:
-        return {number: self._ask(request) for number, request in requests.items()}
+    def slot(self) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
 
-    def _ask(self, request: Request) -> Turn:
+    async def sample(self, request: Request, key: Any) -> Turn:
         seen = []
         if self._last:
             say(f"[reward {self._last.reward:g}]")
@@ -59,7 +59,7 @@ class Keyboard:
         say(shown.removesuffix(_REPLY_PROMPT).strip())
 
         ids = self._template.codec.encode(self._template.guard(_typed()) + _END)
-        self._last = Turn(request.prompt_ids, ids, [0.0] * len(ids))
+        self._last = Turn.of(request.prompt_ids, ids, [0.0] * len(ids))
         return self._last
 
 
