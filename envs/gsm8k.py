@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from envs.base import Env, Message, Reply, Row, Step
-from verbatim.data.answers import _final_value, _without_numbered_headings, accepted_answers, last_value, quantity_of
+from verbatim.data.answers import accepted_answers, final_value, last_value, quantity_of, without_numbered_headings
 from verbatim.data.files import Rows
 from verbatim.data.rows import check_prompt, prompt_of
 from verbatim.user_error import UserError
@@ -14,13 +14,13 @@ INSTRUCTION = 'Think step by step, then give the final answer after "####".'
 
 def strict(text: str) -> Decimal | None:
     """The number that the text marks last as its answer, if it has a number after "####"."""
-    after_hashes = last_value(_without_numbered_headings(text), after=r"####[ *]*(?:\$?\\boxed\{|\\\( ?)?")
-    return None if after_hashes is None else _final_value(text)
+    after_hashes = last_value(without_numbered_headings(text), after=r"####[ *]*(?:\$?\\boxed\{|\\\( ?)?")
+    return None if after_hashes is None else final_value(text)
 
 
 def flexible(text: str) -> Decimal | None:
     """The number that the text marks last as its answer, or its last number if it marks none."""
-    return _final_value(text)
+    return final_value(text)
 
 
 SCORERS = {"strict": strict, "flexible": flexible}

@@ -14,11 +14,12 @@ import chat_template
 from chat_template import ChatTemplate
 from episode import Turn
 from verbatim.run.metrics import summarise
+from verbatim.templates import renderer
 from verbatim.user_error import UserError
 
 TOKENIZER = make_tokenizer(added=["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>"])
 START, END, EOS, BOS = TOKENIZER.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>", "</s>", "<s>"])
-TEMPLATES = {name: ChatTemplate(TOKENIZER, name, end_ids=[EOS]) for name in chat_template.BUILT_IN}
+TEMPLATES = {name: ChatTemplate(TOKENIZER, name, end_ids=[EOS]) for name in renderer.BUILT_IN}
 PLAIN, KEEPS, DROPS = TEMPLATES.values()
 THOUGHT = "<think>\nHmm.\n</think>\n\nYes."
 TOOLS = [{"name": "f", "description": "Does f.", "parameters": {"type": "object", "properties": {}}}]

@@ -9,9 +9,10 @@ import torch
 from faults import FAULTS, ONLY_ON_VLLM
 from hypothesis import given
 from hypothesis import strategies as st
-from test_prefix_tree import placed, random_turns
-from tiny import plain_logprobs
+from parts import model_config
+from tiny import plain_logprobs, set_logprobs
 from transformers import AutoModelForCausalLM
+from trees import placed, random_turns
 
 from episode import Episode, Turn
 from update import Objective, Optimizer, update_policy
@@ -19,7 +20,6 @@ from verbatim.check import Stamp, WeightFingerprints
 from verbatim.training.check import find_faults
 from verbatim.training.policy import Policy
 from verbatim.training.prefix_tree import build_paths, deal, pack
-from verbatim.training.sharding import ModelConfig
 from verbatim.training.token_batch import TokenBatch
 from verbatim.user_error import UserError
 
@@ -104,7 +104,7 @@ def stamped(turn):
 
 
 sequences = st.lists(st.sampled_from([0, 1, 300]), min_size=1, max_size=6)
-lists_of_turns = st.lists(st.builds(Turn, sequences, sequences), min_size=1, max_size=10)
+lists_of_turns = st.lists(st.builds(Turn.of, sequences, sequences), min_size=1, max_size=10)
 
 
 @given(lists_of_turns, st.integers(1, 30), st.booleans(), st.data())
@@ -118,7 +118,8 @@ def test_just_the_turn_that_was_changed_is_found(turns, budget, as_tree, data):
     index = data.draw(st.integers(0, len(turns) - 1))
     field = data.draw(st.sampled_from(["prompt_ids", "sampled_ids"]))
     other = data.draw(sequences.filter(lambda ids: ids != getattr(turns[index], field)))
-    turns[index] = replace(turns[index], **{field: other})
+    lists = {"prompt_ids": turns[index].prompt_ids, "sampled_ids": turns[index].sampled_ids, field: other}
+    turns[index] = replace(turns[index], ids=Turn.of(**lists).ids)
     assert faulty_tokens(turns) == [placed(turns)[0][index][0]]
 
 
@@ -134,7 +135,7 @@ def test_a_mistake_in_packing_is_found(tensor):
 def hand_built(model, count):
     turns = [Turn.of([5, 6, 7 + index % 300], [8, 9, 10, 11, 12, 13]) for index in range(count)]
     for turn in turns:
-        turn.logprobs = plain_logprobs(model, turn).tolist()
+        set_logprobs(turn, plain_logprobs(model, turn).tolist())
     return [Episode(index // 2, turns=[turn]) for index, turn in enumerate(turns)]
 
 
@@ -145,11 +146,13 @@ def update(policy, episodes, advantage=1.0):
 
 
 def test_turns_built_by_hand_train_and_are_checked_one_by_one(tiny_model, ranks):
-    policy = Policy(ModelConfig(tiny_model(), torch.float32), ranks)
+    policy = Policy(model_config(tiny_model(), torch.float32), ranks)
     episodes = hand_built(AutoModelForCausalLM.from_pretrained(tiny_model()), 200)
-    episodes[7].turns[0].logprobs[2] -= 15  # One token may be far off, as when it goes to another expert.
+    logprobs = episodes[7].turns[0].logprobs
+    logprobs[2] -= 15  # One token may be far off, as when it goes to another expert.
+    set_logprobs(episodes[7].turns[0], logprobs)
     assert update(policy, episodes)["policy/logprob_gap"] == pytest.approx(15 / 1200, rel=1e-2)
-    episodes[41].turns[0].logprobs = [-0.01] * 6
+    set_logprobs(episodes[41].turns[0], [-0.01] * 6)
     with pytest.raises(UserError, match=r"wrong log-probs in turn 1 of episode 41 \(of group 20\)"):
         update(policy, episodes)
     assert policy.updates == 1
@@ -157,9 +160,9 @@ def test_turns_built_by_hand_train_and_are_checked_one_by_one(tiny_model, ranks)
 
 def test_a_turn_that_needs_no_forward_pass_is_checked_too(tiny_model, ranks):
     episodes = hand_built(AutoModelForCausalLM.from_pretrained(tiny_model()), 4)
-    episodes[3].turns[0] = replace(stamped(episodes[3].turns[0]), prompt_ids=[1, 2, 3])
+    episodes[3].turns[0] = replace(stamped(episodes[3].turns[0]), ids=Turn.of([1, 2, 3], [8, 9, 10, 11, 12, 13]).ids)
     with pytest.raises(UserError, match="wrong context in turn 1 of episode 3"):
-        update(Policy(ModelConfig(tiny_model(), torch.float32), ranks), episodes, advantage=0.0)
+        update(Policy(model_config(tiny_model(), torch.float32), ranks), episodes, advantage=0.0)
 
 
 @pytest.mark.parametrize("size", [1, 3, 4, 1001])

@@ -258,7 +258,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bits(kills, extra, ti
 )
 def test_which_checkpoints_are_kept(flags, kept, tiny_model, tmp_path, monkeypatch):
     scores = iter([0.9, 0.2, 0.5, 0.5, 0.1])
-    monkeypatch.setattr(rollout.Collector, "evaluate", lambda self: ([], {"eval/reward": next(scores)}))
+    monkeypatch.setattr(rollout.Rollout, "evaluate", lambda *_: ([], {"eval/reward": next(scores)}))
     runs.train(tiny_model(), tmp_path, "--steps", 4, "--eval-every", 1, "--max-turns", 1, *flags.split())
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [f"step-{step:06d}" for step in kept]
     with pytest.raises(UserError, match="is a checkpoint. Make a model of it with `python checkpoint.py .*step-000004"):
@@ -272,7 +272,7 @@ def test_which_checkpoints_are_kept(flags, kept, tiny_model, tmp_path, monkeypat
 )
 def test_only_evaluations_of_the_same_thing_compete(change, kept, best, tiny_model, tmp_path, monkeypatch, capsys):
     scores = iter([0.0, 0.9, 0.8, 0.2, 0.3, 0.1])
-    monkeypatch.setattr(rollout.Collector, "evaluate", lambda self: ([], {"eval/reward": next(scores)}))
+    monkeypatch.setattr(rollout.Rollout, "evaluate", lambda *_: ([], {"eval/reward": next(scores)}))
     flags = "--eval-every 1 --max-turns 1 --keep-best --keep-checkpoints 1".split()
     runs.train(tiny_model(), tmp_path, *flags, "--steps", 2)
     runs.train(tiny_model(), tmp_path, *flags, "--steps", 4, *change.split(), "--allow-changes")
@@ -311,11 +311,11 @@ def test_a_checkpoint_is_exported_with_the_template_that_it_was_trained_with(tin
 def test_an_evaluation_gains_nothing_by_its_failures(rewards, best, tiny_model, tmp_path, monkeypatch, capsys):
     scores = iter([rewards[0], *rewards])
 
-    def evaluate(collector):
+    def evaluate(*_):
         turns = [[] if reward is None else [Turn.of([1], [2], reward=reward)] for reward in next(scores)]
         return [], summarise_evaluation([Episode(group, turns=own) for group, own in enumerate(turns)], 1, 1.0)
 
-    monkeypatch.setattr(rollout.Collector, "evaluate", evaluate)
+    monkeypatch.setattr(rollout.Rollout, "evaluate", evaluate)
     train(tiny_model(), tmp_path, "--keep-best", "--eval-every", 1)
     assert f"best evaluation is that of {tmp_path}/checkpoints/step-00000{best}" in capsys.readouterr().out
 

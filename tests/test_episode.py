@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scripted import Observes, play
-from test_prefix_tree import assert_matches_plain_passes, placed
+from trees import assert_matches_plain_passes, placed
 
 from episode import Episode, Turn
 from verbatim.training import prefix_tree, tree_attention

@@ -14,6 +14,7 @@ import pytest
 import runs
 import torch
 from gradients import make_batch
+from parts import model_config
 from scripted import Observes, play
 from tiny import ROOT, make_tokenizer
 from transformers import AutoModelForCausalLM
@@ -27,7 +28,6 @@ from envs import Step
 from episode import Episode, Turn
 from update import Objective, Optimizer, update_policy
 from verbatim.training.policy import Policy
-from verbatim.training.sharding import ModelConfig
 from verbatim.user_error import UserError
 from verbatim.workers.calls import checked_step
 
@@ -168,7 +168,7 @@ def test_a_new_loss_gets_the_episodes_ratio_without_asking(tiny_model, ranks, mo
     batch = make_batch(AutoModelForCausalLM.from_pretrained(tiny_model()))
     weights = []
     for name in ("mine", "gspo"):
-        policy = Policy(ModelConfig(tiny_model(), torch.float32), ranks)
+        policy = Policy(model_config(tiny_model(), torch.float32), ranks)
         update_policy(policy, batch, [batch.everything] * 2, torch.ones(batch.size), Objective(name), Optimizer(1e-2))
         weights.append(dict(policy.full_weights()))
     torch.testing.assert_close(*weights, atol=0, rtol=0)
@@ -405,6 +405,6 @@ def test_new_fields_of_step_and_turn_are_kept():
         hints: list = field(default_factory=list)
 
     assert checked_step(ForkedStep(1, hint="left")).hint == "left"
-    line = Episode(0, turns=[ForkedTurn([1], [2], [0.0], hints=["left"])]).to_json()
+    line = Episode(0, turns=[ForkedTurn.of([1], [2], [0.0], hints=["left"])]).to_json()
     read = Episode.from_json(line)
     assert read.turns[0].hints == ["left"] and json.loads(read.to_json()) == json.loads(line)

@@ -3,12 +3,12 @@
 import pytest
 import runs
 import torch
+from parts import model_config
 from runs import finish, flags, metrics, start
-from test_prefix_tree import ON_TREE, assert_matches_plain_passes, placed, random_turns
+from trees import ON_TREE, assert_matches_plain_passes, placed, random_turns
 
 from verbatim.training import tree_attention
 from verbatim.training.policy import Policy
-from verbatim.training.sharding import ModelConfig
 
 pytestmark = pytest.mark.gpu
 needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 GPUs")
@@ -24,7 +24,7 @@ def test_the_tree_equals_plain_passes_in_fp32(architecture, tiny_model, ranks):
 def test_flash_attention_on_branches_equals_masked_attention(architecture, tiny_model, ranks, monkeypatch):
     calls, flash = [], tree_attention.varlen_attn
     monkeypatch.setattr(tree_attention, "varlen_attn", lambda *a, **k: calls.append(1) or flash(*a, **k))
-    policy = Policy(ModelConfig(tiny_model(architecture), torch.bfloat16), ranks)
+    policy = Policy(model_config(tiny_model(architecture), torch.bfloat16), ranks)
 
     def run():
         outputs = policy.score(*placed(random_turns(0)), lambda logprobs, *_: logprobs.sum()).outputs
@@ -40,7 +40,7 @@ def test_flash_attention_on_branches_equals_masked_attention(architecture, tiny_
 
 
 def test_offloading_leaves_the_gpu_and_changes_nothing(tiny_model, ranks, tmp_path):
-    policy = Policy(ModelConfig(tiny_model(), torch.float32, offload=True), ranks)
+    policy = Policy(model_config(tiny_model(), torch.float32, offload=True), ranks)
     policy.state()  # makes the optimizer's moments
     policy.offload()
     assert not any(tensor.is_cuda for tensor in policy.state().values())

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ from pytest import approx
 import losses
 from episode import Episode, Turn
 from losses import Clip, Tokens
-from update import Objective, TokenLoss, token_weights
+from update import Objective, _policy_loss, token_weights
 from verbatim.training.token_batch import TokenBatch
 
 
@@ -65,10 +66,17 @@ def test_averaging_modes():
     assert weights == {"token": [0.25, 0.25], "episode": approx([1 / 2, 1 / 6]), "constant": approx([0.05, 0.05])}
 
 
+def token_loss(objective, weights, advantages, episode_log_ratio, sampler, reference, old=None):
+    known = losses.Tokens(
+        None, old, advantages, episode_log_ratio, sampler_logprobs=sampler, reference_logprobs=reference
+    )
+    return partial(_policy_loss, objective, known, weights)
+
+
 def test_the_terms_of_the_token_loss_add_up():
     columns = dict(weights=0.5, advantages=2.0, episode_log_ratio=0.0, sampler=-1 - math.log(1.5), reference=-3.0)
     objective = Objective(kl_coef=0.1, kl_estimator="k2", entropy_coef=0.01)
-    loss = TokenLoss(objective, torch.device("cpu"), **{name: torch.tensor([value]) for name, value in columns.items()})
+    loss = token_loss(objective, **{name: torch.tensor([value]) for name, value in columns.items()})
     assert float(loss(torch.tensor([-1.0]), torch.tensor([3.0]), torch.tensor([0]))) == approx(0.5 * (-3 + 0.2 - 0.03))
 
 
@@ -81,7 +89,7 @@ def test_a_log_ratio_of_100_stays_finite(name, log_ratio):
         weights=torch.ones(2), advantages=torch.tensor([1.0, -1]), episode_log_ratio=torch.full((2,), log_ratio)
     )
     columns |= dict(old=old, sampler=old - log_ratio, reference=old)
-    loss = TokenLoss(Objective(loss=name, kl_coef=0.1), logprobs.device, **columns)(logprobs, logprobs, torch.arange(2))
+    loss = token_loss(Objective(loss=name, kl_coef=0.1), **columns)(logprobs, logprobs, torch.arange(2))
     assert loss.isfinite() and torch.autograd.grad(loss, logprobs)[0].isfinite().all()
 
 
@@ -135,6 +143,6 @@ def test_losses_and_gradients_agree_with_trl(trl_options, objective):
     columns = dict(weights=token_weights(batch, batch.everything, objective), advantages=advantages[batch.episode])
     columns |= dict(episode_log_ratio=(((logprobs.detach() - old) * mask).sum(1) / lengths)[batch.episode])
     columns |= dict(old=old[mask], sampler=old[mask], reference=reference[mask])
-    found = TokenLoss(objective, logprobs.device, **columns)(logprobs[mask], None, torch.arange(batch.size))
+    found = token_loss(objective, **columns)(logprobs[mask], None, torch.arange(batch.size))
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(loss, logprobs)[0] for loss in (found, expected)))

@@ -149,7 +149,7 @@ def test_roles_train_with_a_critic_and_partial_rollouts(tiny_model, tmp_path):
 
 @pytest.mark.slow
 def test_an_agent_names_the_role_of_each_call_and_pays_each_role():
-    from test_server import play_agents
+    from agent_calls import play_agents
     from toy_agents import client_for, user
 
     class Debate(AgentEnv):

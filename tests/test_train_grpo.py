@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import rollout
 import train_grpo
 from chat_template import ChatTemplate
-from rollout import Collector
+from rollout import Rollout
 from train_grpo import PRESETS
 from verbatim.user_error import UserError
 
@@ -221,7 +221,7 @@ def test_a_template_that_rewrites_history_is_announced(extra, count, tiny_model,
     ],
 )
 def test_bad_input_fails_before_the_engine_starts(extra, expected, tiny_model, tmp_path, monkeypatch):
-    monkeypatch.delattr(Collector, "started")
+    monkeypatch.delattr(Rollout, "started")
     with pytest.raises(UserError, match=expected):
         train(tiny_model(), tmp_path / "out", *extra.split())
     assert not (tmp_path / "out").exists()

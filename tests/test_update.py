@@ -3,13 +3,13 @@ import math
 import pytest
 import torch
 from gradients import assert_a_nan_skips_the_step, assert_gradient_is_the_plain_one, make_batch
+from parts import model_config
 from pytest import approx
 from tiny import plain_logprobs
 from transformers import AutoModelForCausalLM
 
 from update import Objective, Optimizer, lr_factor, update_policy
 from verbatim.training.policy import Policy
-from verbatim.training.sharding import ModelConfig
 from verbatim.user_error import UserError
 
 
@@ -19,7 +19,7 @@ def plain(tiny_model):
 
 
 def make_policy(folder, ranks, dtype=torch.float32, budget=4096):
-    return Policy(ModelConfig(folder, dtype, budget), ranks)
+    return Policy(model_config(folder, dtype, budget), ranks)
 
 
 def snapshot(policy):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from plain_trainer import PlainTrainer, Settings
 from runs import assert_first_gradient, episodes, train, weights
-from tiny import CHATML, plain_logprobs, save_model
+from tiny import CHATML, plain_logprobs, save_model, set_logprobs
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import train_grpo
@@ -80,7 +80,7 @@ def inexact_sampler(monkeypatch):
         finished = exact_step(self, requests)
         for turn in finished.values():
             errors = [0.3 * (token % 7 - 3) for token in turn.sampled_ids]
-            turn.logprobs = [logprob + error for logprob, error in zip(turn.logprobs, errors, strict=True)]
+            set_logprobs(turn, [logprob + error for logprob, error in zip(turn.logprobs, errors, strict=True)])
         return finished
 
     monkeypatch.setattr(Engine, "step", step)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import runs
-from test_server import CALL, TEMPLATE, Answering, play_agents
+from agent_calls import CALL, TEMPLATE, Answering, play_agents
 from tiny import ROOT, plain_logprobs, save_model
 from toy_agents import Planner
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer

@@ -3,10 +3,10 @@
 import json
 
 import pytest
+from openings import OPENING
 from runs import write_jsonl
 from templates_at_hand import NAMES, encode
 from templates_at_hand import load as shipped
-from test_renderer import OPENING
 from tiny import make_tokenizer
 
 import train_sft

@@ -7,25 +7,16 @@ import sys
 import pytest
 import runs
 from runs import GSM8K, TOYS, needs_gsm8k, train, write_jsonl
-from scripted import play
+from scripted import play, play_all
 from servers import serve
+from tool_replies import ASK, call, rewards
 
 import envs
 from envs import Reply, gsm8k
 from envs.calculator import evaluate
 from envs.math_answer import equivalent
 from envs.prompts import Prompts
-
-ASK = [{"role": "user", "content": "What is 9 + 9?"}]
-
-
-def call(name, **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
-
-
-def rewards(episode):
-    assert episode.error is None
-    return [turn.reward for turn in episode.turns]
+from verbatim.user_error import UserError
 
 
 def read_gsm8k(name):
@@ -34,7 +25,7 @@ def read_gsm8k(name):
 
 def test_envs_import_no_torch():
     names = ["calculator", "gsm8k", "math", "judge"]
-    code = f"import sys, envs.tasks; list(map(envs.load, {names})); print(*sys.modules)"
+    code = f"import sys, envs; list(map(envs.load, {names})); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=runs.ROOT, text=True).split()
     assert "envs.gsm8k" in modules and "torch" not in modules
 
@@ -116,10 +107,11 @@ def test_math_compares_latex_and_its_time_limit_stops_it():
 
 def test_reward_functions_get_the_arguments_of_their_own_trainer():
     row = {"prompt": "?", "answer": "18", "data_source": "x"}
-    assert rewards(play(envs.load(f"{TOYS}:trl_reward")(), ["abc"], row=row)) == [13]
+    assert rewards(play_all(envs.load(f"{TOYS}:trl_reward"), [row], ["abc"])[0][0]) == [13]
     episode = play(envs.load(f"{TOYS}:compute_score")(bonus=0.5), ["abc"], row=row)
     assert rewards(episode) == [3.5] and episode.metrics == {"score": 3.5, "truth": 18}
-    assert "needs a column answer" in play(envs.load(f"{TOYS}:trl_reward")(), row={"prompt": "?"}).error
+    with pytest.raises(UserError, match="needs a column answer"):
+        envs.load(f"{TOYS}:trl_reward").check({"prompt": "?"})
 
 
 def test_a_multi_turn_skyrl_env_plays_unchanged():

@@ -6,7 +6,7 @@ from typing import Literal
 
 import pytest
 from scripted import play
-from test_built_in import ASK, call, rewards
+from tool_replies import ASK, call, rewards
 
 from envs import ToolEnv
 from envs.tools import tool_schema

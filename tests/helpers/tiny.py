@@ -1,5 +1,6 @@
 """Tiny random models, and a byte-level tokenizer that needs no download."""
 
+from array import array
 from pathlib import Path
 
 import torch
@@ -94,3 +95,7 @@ def plain_logprobs(model, turn, temperature=1.0):
     ids = torch.tensor([turn.prompt_ids + turn.sampled_ids], device=model.device)
     logits = model(ids).logits[0, len(turn.prompt_ids) - 1 : -1].float() / temperature
     return logits.log_softmax(-1).gather(1, ids[0, len(turn.prompt_ids) :, None])[:, 0]
+
+
+def set_logprobs(turn, logprobs):
+    turn.packed_logprobs = array("d", logprobs).tobytes()

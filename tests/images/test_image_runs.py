@@ -7,7 +7,7 @@ import sys
 import pytest
 import runs
 from PIL import Image
-from test_processor_and_tower import stock_processor
+from stock_processors import stock_processor
 from tiny import ROOT
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from vision_models import noise, plain_image_logprobs

@@ -1,12 +1,11 @@
 """The forms in which images come, and those that are refused."""
 
-import base64
-import io
 import json
 import pickle
 import sys
 
 import pytest
+from picture_files import as_file, data_url
 from PIL import Image
 from runs import write_jsonl
 from scripted import Observes, play
@@ -23,16 +22,6 @@ from verbatim.pictures import as_picture
 from verbatim.user_error import UserError
 
 A, B = noise(1), noise(2)
-
-
-def as_file(image, kind="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
-
-
-def data_url(image):
-    return "data:image/png;base64," + base64.b64encode(as_file(image)).decode()
 
 
 def test_every_form_of_an_image_is_one_picture(tmp_path):

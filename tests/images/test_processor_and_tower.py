@@ -4,7 +4,9 @@ from argparse import Namespace
 
 import pytest
 import torch
+from parts import ENGINES, model_config
 from scripted import Observes, play
+from stock_processors import stock_processor
 from templates_at_hand import IMAGE_ONLY, full_render, load
 from transformers import AutoModelForImageTextToText
 from vision_models import FAMILIES, noise, plain_image_logprobs, showing
@@ -13,10 +15,8 @@ from chat_template import ChatTemplate
 from envs import Step, ToolEnv
 from envs.base import image_sources
 from episode import Episode, Request
-from verbatim.sampling.collector import ENGINES
 from verbatim.sampling.engine import EngineConfig
 from verbatim.training.policy import Critic, Policy
-from verbatim.training.sharding import ModelConfig
 from verbatim.training.token_batch import TokenBatch
 from verbatim.user_error import UserError
 from verbatim.vision import load_processor
@@ -28,10 +28,6 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 def template_of(folder, **flags):
     defaults = dict(chat_template=None, chat_template_kwargs={}, tool_format="auto")
     return ChatTemplate.from_flags(Namespace(**defaults | flags), folder)
-
-
-def stock_processor(folder):
-    return load_processor(folder, {})._processor  # It is transformers' own, less its part for videos.
 
 
 def stock_ids(folder, messages):
@@ -92,7 +88,7 @@ def test_logprobs_and_gradients_on_the_tree_and_on_rows_equal_plain_passes(famil
 
     batch = TokenBatch(episodes)
     for budget, as_tree in ((4096, True), (1, True), (4096, False)):
-        policy = Policy(ModelConfig(folder, torch.float32, budget, activation_checkpointing=budget == 1), ranks)
+        policy = Policy(model_config(folder, torch.float32, budget, activation_checkpointing=budget == 1), ranks)
         if not as_tree:
             policy.tree_obstacle = "this test"
         scores = policy.score(batch.turns(batch.everything), batch.size, lambda out, _, i: (out * weights[i]).sum())
@@ -110,7 +106,7 @@ def test_a_sampled_image_token_is_text_and_claims_no_image(family, vision_model,
     template = template_of(folder)
     processor = load_processor(folder, {})
     spelled = f"{processor.feature_token} {processor.placeholder}"
-    policy = Policy(ModelConfig(folder, torch.float32), ranks)
+    policy = Policy(model_config(folder, torch.float32), ranks)
     engine = ENGINES["transformers"](EngineConfig(folder, torch.float32, 1024, [], []), ranks)
     for retokenize in (True, False):
         env = Observes([showing(spelled, B)], opening=[showing(A, spelled)])
@@ -136,7 +132,7 @@ def test_each_image_is_encoded_once_and_the_check_finds_another_in_its_place(vis
     monkeypatch.setattr("verbatim.vision._encoded", {})
     folder = vision_model("idefics3")
     episodes = episodes_with_images(template_of(folder))
-    policy = Policy(ModelConfig(folder, torch.float32, 1), ranks)
+    policy = Policy(model_config(folder, torch.float32, 1), ranks)
     policy.prepare_for_images()
     passes = []
     policy.model.model.vision_model.register_forward_hook(lambda *_: passes.append(1))
@@ -152,7 +148,7 @@ def test_each_image_is_encoded_once_and_the_check_finds_another_in_its_place(vis
 
 @pytest.mark.slow
 def test_a_new_critic_also_finds_that_image_tokens_attend_both_ways(vision_model, ranks):
-    critic = Critic(ModelConfig(vision_model("gemma3"), torch.bfloat16), ranks)
+    critic = Critic(model_config(vision_model("gemma3"), torch.bfloat16), ranks)
     critic.prepare_for_images()
     assert critic._images._is_two_way and critic.tree_obstacle is None
 
@@ -160,7 +156,7 @@ def test_a_new_critic_also_finds_that_image_tokens_attend_both_ways(vision_model
 @pytest.mark.slow
 def test_a_model_whose_images_the_tree_gets_wrong_trains_on_rows(vision_model, ranks, monkeypatch, capsys):
     monkeypatch.setattr("verbatim.vision._two_way_keys", lambda *_: ())
-    policy = Policy(ModelConfig(vision_model("gemma3"), torch.float32), ranks)
+    policy = Policy(model_config(vision_model("gemma3"), torch.float32), ranks)
     policy.prepare_for_images()
     assert "attending to images" in policy.tree_obstacle and "one path a row" in capsys.readouterr().out
 
@@ -205,8 +201,8 @@ def test_templates_that_take_only_parts_work(name):
 @pytest.mark.slow
 def test_an_agent_sends_images_as_data_urls_and_in_no_other_way(vision_model, tmp_path):
     import openai
-    from test_pictures import data_url
-    from test_server import Answering, chat, run
+    from agent_calls import Answering, chat, run
+    from picture_files import data_url
 
     A.save(tmp_path / "a.png")
 

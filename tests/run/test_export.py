@@ -2,16 +2,16 @@
 
 import runs
 import torch
+from parts import model_config
 from tiny import make_tokenizer
 
 from chat_template import ChatTemplate
 from checkpoint import export
 from verbatim.training.policy import Policy
-from verbatim.training.sharding import ModelConfig
 
 
 def test_ranks_meet_on_the_host_between_the_gathers_of_an_export(tiny_model, ranks, tmp_path, monkeypatch):
-    policy = Policy(ModelConfig(tiny_model(), torch.float32), ranks)
+    policy = Policy(model_config(tiny_model(), torch.float32), ranks)
     events = []
     weights = list(policy.full_weights())
     monkeypatch.setattr(policy, "full_weights", lambda: (events.append("gather") or item for item in weights))

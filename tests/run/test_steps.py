@@ -6,6 +6,7 @@ import sys
 import pytest
 import runs
 import torch
+from parts import model_config
 from runs import assert_same_weights, episodes, metrics, train
 
 import train_grpo
@@ -16,7 +17,6 @@ from verbatim.run.steps import Steps
 from verbatim.sampling.engine import Engine
 from verbatim.sampling.sampler import Sampler
 from verbatim.training.policy import Policy
-from verbatim.training.sharding import ModelConfig
 from verbatim.user_error import UserError
 
 THREE = ["--steps", 3, "--save-every", 0, "--mini-batch-prompts", 1]
@@ -89,16 +89,16 @@ def outage(monkeypatch):
     class Outage:
         down, waits, tasks = set(), [], []
 
-    play = Sampler.play
+    start = Sampler.start
 
-    def flaky(sampler, groups, *plays):
+    def flaky(sampler, groups):
         if len(Outage.tasks) in Outage.down:
-            for job in sum(groups, []):
-                job.task.make_env = lambda: 1 / 0
-        Outage.tasks.append([group[0].task.row["text"] for group in groups])
-        return play(sampler, groups, *plays)
+            for group in groups:
+                group.task.make_env = lambda: 1 / 0
+        Outage.tasks.append([group.task.row["text"] for group in groups])
+        start(sampler, groups)
 
-    monkeypatch.setattr(Sampler, "play", flaky)
+    monkeypatch.setattr(Sampler, "start", flaky)
     monkeypatch.setattr(Steps, "_wait", lambda self, seconds: Outage.waits.append(seconds))
     return Outage
 
@@ -145,7 +145,7 @@ def test_a_failed_evaluation_is_logged_and_passed_over(outage, whole, tiny_model
 
 
 def test_weights_that_are_not_finite_push_out_no_sound_checkpoint(tiny_model, ranks, tmp_path):
-    policy = Policy(ModelConfig(tiny_model(), torch.float32), ranks)
+    policy = Policy(model_config(tiny_model(), torch.float32), ranks)
     checkpoints = Checkpoints(tmp_path, ranks, keep=1)
     for step in (1, 2):
         checkpoints.save(step, {"policy": policy})

@@ -1,9 +1,9 @@
 """Prompts that end inside the assistant's message, and prompts that are sent as they are."""
 
 import pytest
+from calls import OPENING, TOOLS
 from scripted import Observes, play
 from templates_at_hand import NAMES, NOW, encode, full_render, load
-from test_call_probe import OPENING, TOOLS
 from tiny import make_tokenizer
 from tokenizers import processors
 

@@ -10,6 +10,7 @@ from contextlib import closing
 import pytest
 import runs
 import torch
+from parts import model_config
 from runs import episodes, metrics
 from scripted import Observes, StandIn, play_all, sample_of
 from tiny import make_tokenizer, plain_logprobs
@@ -25,7 +26,6 @@ from verbatim.sampling.conversation import Group
 from verbatim.sampling.sampler import Sampler
 from verbatim.sampling.transformers_engine import TransformersEngine
 from verbatim.training.policy import Policy
-from verbatim.training.sharding import ModelConfig
 from verbatim.training.token_batch import TokenBatch
 from verbatim.user_error import UserError
 
@@ -272,7 +272,7 @@ def test_a_part_that_ran_in_the_wrong_context_stops_the_run(tiny_model, tmp_path
 
 
 def test_with_no_fresh_token_the_exact_checks_run_and_the_log_says_so(tiny_model, ranks, capsys):
-    policy = Policy(ModelConfig(tiny_model(), torch.float32), ranks)
+    policy = Policy(model_config(tiny_model(), torch.float32), ranks)
     turn = Turn.of([5, 6], [7, 8], [-9.0, -9.0], weight_version=1, stamp=str(Stamp.of([5, 6], [7, 8], 1.0)))
 
     def update():

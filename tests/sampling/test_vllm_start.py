@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from verbatim.run.startup import choose_engine
 from verbatim.sampling import vllm_start
-from verbatim.sampling.collector import choose_engine
 from verbatim.sampling.engine import EngineConfig
 from verbatim.user_error import UserError
 

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 import report
 import runs
-from test_report_browser import BROWSER, chromium
+from browser import BROWSER, chromium
 from tiny import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BROWSER, reason="needs Chromium")]

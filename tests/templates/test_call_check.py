@@ -1,10 +1,10 @@
 """A call makes a round trip under a template, or the template is refused with a flag that settles it."""
 
 import pytest
+from calls import OPENING, TOOLS, read
 from family_templates import JSON, NAME, calls, family
 from runs import call
 from templates_at_hand import ALL_NAMES, from_source, load
-from test_call_probe import OPENING, TOOLS, read
 from tiny import save_model
 
 import rollout

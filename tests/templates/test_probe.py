@@ -1,22 +1,18 @@
 """Reasoning markers, named templates, a system text that moves, and the messages that APIs send."""
 
 import pytest
+from calls import OPENING, TOOLS, calling
 from family_templates import FAMILIES, JSON, NAME, calls, family
 from scripted import Observes, play
 from templates_at_hand import encode, from_source, full_render, load
-from test_call_probe import OPENING, TOOLS, calling
 from tiny import CHATML, make_tokenizer
+from tool_templates import FOR_TOOLS
 
 from chat_template import ChatTemplate
 from episode import Turn
 from verbatim.user_error import UserError
 
 OPENED_BY_PROMPT = family("<|muse|>{{ m.reasoning_content }}<|done|>{{ m.content }}", prompt="<|muse|>")
-FOR_TOOLS = "{% for tool in tools %}{{ tool.function | tojson }}{% endfor %}" + CHATML.replace(
-    "message.content",
-    "message.content ~ ('<tool_call>%s</tool_call>' % message.tool_calls[0].function | tojson"
-    " if message.tool_calls else '')",
-)
 MOVES_SYSTEM = """{%- for m in messages if m.role != "system" %}
 {%- if m.role == "user" %}[INST]{{ messages[0].content ~ " " if loop.last and messages[0].role == "system" }}
 {{- m.content }}[/INST]{% elif m.role == "assistant" %} {{ m.content }}</s>{% endif %}{% endfor %}"""

@@ -3,12 +3,11 @@
 import re
 
 import pytest
+from openings import OPENING
 from templates_at_hand import NAMES, encode, full_render, load
 
 from episode import Turn
 from verbatim.templates.inspector import report
-
-OPENING = [{"role": "user", "content": "What is the weather?"}]
 
 
 def shows(template, messages):

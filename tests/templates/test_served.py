@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import runs
+from calls import ARGUMENTS, OPENING, TOOLS, calling, sampled_ids
 from templates_at_hand import ALL_NAMES, NOW, from_source, load
-from test_call_probe import ARGUMENTS, OPENING, TOOLS, calling, sampled_ids
-from test_probe import FOR_TOOLS
 from tiny import CHATML, make_tokenizer, save_model
+from tool_templates import FOR_TOOLS
 from transformers import AutoTokenizer, GenerationConfig
 
 import checkpoint

@@ -3,6 +3,7 @@
 import pytest
 import runs
 import torch
+from parts import model_config
 from second_device import ACCELERATOR, HOST, MixedDevices, second_device, side_of
 from tiny import save_model
 from transformers import AutoModelForSequenceClassification
@@ -13,7 +14,6 @@ from verbatim.hardware import measuring_gpu
 from verbatim.ranks import Ranks
 from verbatim.sampling.transformers_engine import TransformersEngine
 from verbatim.training.policy import Policy, ShardedModel
-from verbatim.training.sharding import ModelConfig
 from verbatim.user_error import UserError
 
 PPO_WITH_OFFLOAD = ["--algo", "ppo", "--kl-coef", 0.1, "--offload"]
@@ -88,7 +88,7 @@ def test_ppo_with_offload_resumes_and_ends_as_on_one_device(tiny_model, tmp_path
 @pytest.mark.slow
 def test_offloading_moves_all_of_the_state(tiny_model):
     with second_device():
-        policy = Policy(ModelConfig(tiny_model(), torch.float32, offload=True), Ranks())
+        policy = Policy(model_config(tiny_model(), torch.float32, offload=True), Ranks())
         assert set(map(side_of, policy.state().values())) == {ACCELERATOR}
         policy.offload()
         assert set(map(side_of, policy.state().values())) == {HOST}
@@ -144,7 +144,7 @@ def test_a_planted_fault_that_one_device_hides_is_caught(plant, operation, tiny_
 @pytest.mark.slow
 def test_moments_stay_on_the_host_through_a_resume_and_give_the_same_weights(tiny_model, tmp_path):
     with second_device():
-        state = Policy(ModelConfig(tiny_model(), torch.float32, offload_optimizer=True), Ranks()).state()
+        state = Policy(model_config(tiny_model(), torch.float32, offload_optimizer=True), Ranks()).state()
         assert all((side_of(tensor) == HOST) == ("exp_avg" in name) for name, tensor in state.items())
     runs.train(tiny_model(), tmp_path / "plain", *SHORT, "--steps", 3)
     for steps in (2, 3):

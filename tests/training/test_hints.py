@@ -6,11 +6,11 @@ import torch
 from scripted import Observes, play
 from tiny import ROOT, make_tokenizer, plain_logprobs
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from verbatim.sampling.collector import Collector
 
 from chat_template import ChatTemplate
 from envs import Env, Step
 from episode import Turn
+from rollout import Rollout
 from verbatim.sampling.group_rewards import gives_hints
 from verbatim.training.hints import with_hint
 from verbatim.user_error import UserError
@@ -104,7 +104,7 @@ def test_a_column_gives_the_hint_and_a_row_without_one_is_counted(tiny_model, tm
 
 
 def test_a_column_that_no_task_has_is_refused_before_weights_load(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.delattr(Collector, "started")
+    monkeypatch.delattr(Rollout, "started")
     with pytest.raises(UserError, match=r"--teacher-hint solution: none of 5 tasks .*found: text"):
         runs.train(tiny_model(), tmp_path, "--teacher-hint", "solution")
 

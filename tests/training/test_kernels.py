@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from test_prefix_tree import assert_matches_plain_passes, placed, random_turns
+from parts import model_config
 from torch.nn.attention import _registry
+from trees import assert_matches_plain_passes, placed, random_turns
 
 from verbatim.training import kernels, tree_attention
 from verbatim.training.kernels import Kernels
 from verbatim.training.policy import Critic, Policy
-from verbatim.training.sharding import ModelConfig
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_a_compiler_that_fails_or_errs_is_named_and_left_out(
 
 def test_a_critic_a_frozen_model_and_an_adapter_pass_the_probe(compiling_with, tiny_model, ranks):
     compiling_with(lambda plain: plain)
-    config = ModelConfig(tiny_model(), torch.float32)
+    config = model_config(tiny_model(), torch.float32)
     for model in (Critic(config, ranks), Policy(config, ranks, frozen=True), Policy(config, ranks, lora_rank=2)):
         model.choose_kernels()
         assert model.kernels.compiled

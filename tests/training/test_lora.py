@@ -6,21 +6,20 @@ from pathlib import Path
 import pytest
 import runs
 import torch
+from parts import ENGINES, model_config
 from safetensors.torch import load_file
 
 from episode import Request
 from verbatim.ranks import Ranks
 from verbatim.run.handover import Handover
-from verbatim.sampling.collector import ENGINES
 from verbatim.sampling.engine import EngineConfig
 from verbatim.training.policy import Policy
-from verbatim.training.sharding import ModelConfig
 
 pytestmark = pytest.mark.slow
 
 
 def test_the_base_is_held_in_the_compute_dtype_and_the_adapters_in_fp32(tiny_model, ranks):
-    policy = Policy(ModelConfig(tiny_model(), torch.bfloat16), ranks, lora_rank=2)
+    policy = Policy(model_config(tiny_model(), torch.bfloat16), ranks, lora_rank=2)
     dtypes = {(weight.requires_grad, weight.dtype) for weight in policy.root.parameters()}
     assert dtypes == {(False, torch.bfloat16), (True, torch.float32)}
 
@@ -52,8 +51,8 @@ def follow_an_update(folder, engine_name):
     ranks = Ranks()
     config = EngineConfig(folder, torch.bfloat16, 64, [0], [], cpu_kv_cache_gib=0.05, lora_rank=2)
     engine = ENGINES[engine_name](config, ranks)
-    policy = Policy(ModelConfig(folder, torch.bfloat16), ranks, lora_rank=2)
-    exact = Policy(ModelConfig(folder, torch.float32), ranks, lora_rank=2)
+    policy = Policy(model_config(folder, torch.bfloat16), ranks, lora_rank=2)
+    exact = Policy(model_config(folder, torch.float32), ranks, lora_rank=2)
     handover = Handover(engine, policy, [policy], torch.bfloat16)
     handover.to_engine(0)
     before = first_logprobs(engine)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import runs
 import torch
+from parts import model_config
 from second_device import HOST, second_device, side_of
 from tiny import plain_logprobs
 from transformers import AutoModelForCausalLM
@@ -15,7 +16,6 @@ import update
 from episode import Turn
 from verbatim.ranks import Ranks
 from verbatim.training.policy import Policy
-from verbatim.training.sharding import ModelConfig
 from verbatim.user_error import UserError
 
 
@@ -48,7 +48,7 @@ KINDS = {
 def load(folder, ranks, make, **config):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(update, "make_optimizer", make)
-        return Policy(ModelConfig(folder, torch.float32, **config), ranks)
+        return Policy(model_config(folder, torch.float32, **config), ranks)
 
 
 def turns_of(number):

@@ -1,42 +1,22 @@
 """The prefix tree against one plain forward pass for each turn."""
 
 import random
-from itertools import accumulate
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from parts import model_config
 from tiny import plain_logprobs, save_model
 from transformers import AutoModelForCausalLM
+from trees import ON_TREE, assert_matches_plain_passes, placed, random_turns
 
 from episode import Turn
 from verbatim.training import heads, tree_attention, tree_recurrence
 from verbatim.training.policy import Critic, Policy
 from verbatim.training.prefix_tree import build_paths, cut, deal, most_nodes, pack
-from verbatim.training.sharding import ModelConfig
 
-RECURRENT = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid", "lfm2", "lfm2_moe"]
-ON_TREE = ["llama", "qwen3", "qwen3_moe", "gemma3_text", "gpt2", "granite", "phimoe", "gpt_oss", *RECURRENT]
 ON_ROWS = ["falcon_h1", "gemma2"]
-
-
-def random_turns(seed):
-    """Groups that fork at the first token, repeat an episode, append turns and rewrite history."""
-    rng = random.Random(seed)
-
-    def ids(low, high):
-        return [rng.randrange(20, 24) for _ in range(rng.randint(low, high))]
-
-    turns = []
-    for first_id in (1, 2):
-        prompt = [first_id, *ids(0, 9)]
-        for first_sampled in (30, 31, 31):
-            turn = Turn.of(prompt, [first_sampled, *ids(0, 6)])
-            appended = Turn.of(prompt + turn.sampled_ids + ids(1, 4), ids(1, 6))
-            rewritten = Turn.of(prompt + turn.sampled_ids[-1:] + ids(1, 4), ids(1, 6))
-            turns += [turn, appended, rewritten]
-    return [*turns, turns[0]]
 
 
 def long_turns(seed):
@@ -57,33 +37,6 @@ def long_turns(seed):
     for parent in rng.sample(turns, 3):
         turns.append(Turn.of(parent.prompt_ids + parent.sampled_ids[:-1], [7, *ids(4)]))
     return [*turns, turns[0]]
-
-
-def placed(turns):
-    starts = [0, *accumulate(len(turn.sampled_ids) for turn in turns)]
-    return list(zip(starts[:-1], turns, strict=True)), starts[-1]
-
-
-def assert_matches_plain_passes(
-    folder, ranks, seed, tolerance=1e-4, dtype=torch.float32, make_turns=random_turns, **config
-):
-    policy = Policy(ModelConfig(folder, dtype, **config), ranks, temperature=0.7)
-    plain = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").to(ranks.device)
-    turns = make_turns(seed)
-    placed_turns, count = placed(turns)
-    advantages = torch.randn(count, generator=torch.Generator().manual_seed(seed)).to(ranks.device)
-    repeated = len(turns[0].sampled_ids)
-    advantages[-repeated:] = -advantages[:repeated]  # equal episodes, opposite advantages
-
-    scores = policy.score(placed_turns, count, lambda logprobs, _, tokens: (logprobs * advantages[tokens]).sum())
-    expected = torch.cat([plain_logprobs(plain, turn, 0.7) for turn in turns])
-    (expected * advantages).sum().backward()
-
-    torch.testing.assert_close(scores.outputs, expected.detach().cpu(), atol=tolerance, rtol=0)
-    for name, weight in plain.named_parameters():
-        error = (policy.model.get_parameter(name).grad.full_tensor() - weight.grad).norm()
-        assert error <= tolerance * max(1.0, weight.grad.norm()), name
-    return policy, scores
 
 
 @pytest.mark.parametrize("budget", [24, 4096])  # 24 cuts each group across micro-batches
@@ -117,7 +70,7 @@ def test_forks_on_both_sides_of_a_chunks_edge_equal_plain_passes(architecture, c
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["qwen3_next", "qwen3_5_text", "lfm2", "gpt_oss"])
 def test_lora_gradients_on_the_tree_equal_those_on_rows(architecture, tiny_model, ranks):
-    policy = Policy(ModelConfig(tiny_model(architecture), torch.float32), ranks, lora_rank=4)
+    policy = Policy(model_config(tiny_model(architecture), torch.float32), ranks, lora_rank=4)
     assert policy.tree_obstacle is None
 
     def gradient():
@@ -136,7 +89,7 @@ def test_lora_gradients_on_the_tree_equal_those_on_rows(architecture, tiny_model
 
 @pytest.mark.parametrize("architecture", ["qwen3_5_text", "qwen3_next", "lfm2", "gpt_oss"])
 def test_a_filler_gives_every_weight_a_gradient_of_zero(architecture, tiny_model, ranks):
-    policy = Policy(ModelConfig(tiny_model(architecture), torch.float32), ranks)
+    policy = Policy(model_config(tiny_model(architecture), torch.float32), ranks)
     logprobs, _ = policy.root(pack([], True, ranks.device))
     logprobs.sum().backward()
     for name, weight in policy.trained.items():
@@ -146,7 +99,7 @@ def test_a_filler_gives_every_weight_a_gradient_of_zero(architecture, tiny_model
 def test_the_delta_rule_takes_a_shared_prompt_once_and_pads_little(tiny_model, ranks, monkeypatch):
     from transformers.models.qwen3_5 import modeling_qwen3_5
 
-    policy = Policy(ModelConfig(tiny_model("qwen3_5_text"), torch.float32), ranks)
+    policy = Policy(model_config(tiny_model("qwen3_5_text"), torch.float32), ranks)
     switch = modeling_qwen3_5.torch_chunk_gated_delta_rule
     original = switch.original
     shapes = []
@@ -166,7 +119,7 @@ def test_the_probe_finds_a_state_that_is_lost_between_chunks(tiny_model, ranks, 
         return pieces
 
     monkeypatch.setattr(tree_recurrence, "_cut_into_pieces", without_parents)
-    assert "outside attention" in Policy(ModelConfig(tiny_model("qwen3_5_text"), torch.float32), ranks).tree_obstacle
+    assert "outside attention" in Policy(model_config(tiny_model("qwen3_5_text"), torch.float32), ranks).tree_obstacle
 
 
 def flash_scores(query, key, query_starts, key_starts, scale, window_size_left):
@@ -210,7 +163,7 @@ def test_sinks_around_flash_attentions_formulas_equal_plain_passes(tiny_model, r
 
 @pytest.mark.parametrize("architecture", ["qwen3_5_text", "qwen3_next", "lfm2", "gpt_oss"])
 def test_hybrids_and_sinks_are_on_the_tree_in_bf16(architecture, tiny_model, ranks):
-    policy = Policy(ModelConfig(tiny_model(architecture), torch.bfloat16), ranks)
+    policy = Policy(model_config(tiny_model(architecture), torch.bfloat16), ranks)
     plain = AutoModelForCausalLM.from_pretrained(tiny_model(architecture)).to(ranks.device)
     turns = random_turns(0)
     expected = torch.cat([plain_logprobs(plain, turn) for turn in turns]).cpu()
@@ -232,10 +185,10 @@ def test_large_attention_scores_keep_their_precision_in_bf16(nodes):
 def test_a_recurrent_layer_that_the_config_does_not_declare_is_found_in_bf16(tiny_model, ranks, monkeypatch):
     from transformers.models.llama.modeling_llama import LlamaMLP
 
-    assert Policy(ModelConfig(tiny_model(), torch.bfloat16), ranks).tree_obstacle is None
+    assert Policy(model_config(tiny_model(), torch.bfloat16), ranks).tree_obstacle is None
     forward = LlamaMLP.forward
     monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: forward(self, x + 1e-3 * x.cumsum(1)))
-    assert "outside attention" in Policy(ModelConfig(tiny_model(), torch.bfloat16), ranks).tree_obstacle
+    assert "outside attention" in Policy(model_config(tiny_model(), torch.bfloat16), ranks).tree_obstacle
 
 
 def test_activation_checkpointing_changes_nothing(tiny_model, ranks):
@@ -267,7 +220,7 @@ def test_entropy_and_its_gradient_equal_torchs():
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text", "qwen3_next", "lfm2", "gpt_oss"])
 def test_critic_values_equal_plain_passes_and_attend_to_the_end_token(architecture, tiny_model, ranks):
-    critic = Critic(ModelConfig(tiny_model(architecture), torch.float32), ranks)
+    critic = Critic(model_config(tiny_model(architecture), torch.float32), ranks)
     plain = AutoModelForCausalLM.from_pretrained(tiny_model(architecture)).model.to(ranks.device)
     turns = [*long_turns(3)[:5], Turn.of([4, plain.config.pad_token_id, 5], [6, plain.config.pad_token_id])]
     assert critic.tree_obstacle is None
@@ -283,7 +236,9 @@ def test_critic_values_equal_plain_passes_and_attend_to_the_end_token(architectu
 sequences = st.lists(st.sampled_from([0, 1, 300]), min_size=1, max_size=6)
 
 
-@given(st.lists(st.builds(Turn, sequences, sequences), min_size=1, max_size=12), st.integers(1, 30), st.integers(1, 3))
+@given(
+    st.lists(st.builds(Turn.of, sequences, sequences), min_size=1, max_size=12), st.integers(1, 30), st.integers(1, 3)
+)
 def test_every_token_is_scored_once_in_its_own_context(turns, budget, rank_count):
     expected = [(t.prompt_ids + t.sampled_ids[:i], id) for t in turns for i, id in enumerate(t.sampled_ids)]
     found = []
@@ -364,7 +319,7 @@ def test_a_gated_delta_path_of_several_stretches_has_the_plain_gradient(tiny_mod
     plain = AutoModelForCausalLM.from_pretrained(folder)
     turn = Turn.of([5 + place % 50 for place in range(150)], [7, 8, 9])
     plain_logprobs(plain, turn).sum().backward()
-    policy = Policy(ModelConfig(folder, torch.float32), ranks)
+    policy = Policy(model_config(folder, torch.float32), ranks)
     assert policy.tree_obstacle is None
     policy.score([(0, turn)], 3, lambda logprobs, *_: logprobs.sum())
     found = {name: weight.grad.full_tensor() for name, weight in policy.model.named_parameters()}
@@ -377,6 +332,6 @@ def test_a_gated_delta_path_of_several_stretches_has_the_plain_gradient(tiny_mod
 def test_rounding_alone_keeps_no_model_off_the_tree(tmp_path, ranks, monkeypatch):
     """With such large weights, bf16's rounding moves a log-prob by more than any fixed tolerance would allow."""
     folder = save_model(tmp_path, "llama", initializer_range=1.0, num_hidden_layers=32)
-    assert Policy(ModelConfig(folder, torch.bfloat16), ranks).tree_obstacle is None
+    assert Policy(model_config(folder, torch.bfloat16), ranks).tree_obstacle is None
     monkeypatch.setattr(tree_attention, "ROUNDING_MARGIN", 0)
-    assert Policy(ModelConfig(folder, torch.bfloat16), ranks).tree_obstacle is not None
+    assert Policy(model_config(folder, torch.bfloat16), ranks).tree_obstacle is not None

@@ -7,6 +7,7 @@ import pytest
 import runs
 import torch
 from gradients import assert_gradient_is_the_plain_one
+from parts import model_config
 from tiny import plain_logprobs
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -14,7 +15,6 @@ from episode import Turn
 from verbatim.ranks import Ranks
 from verbatim.training.policy import Critic, Policy
 from verbatim.training.sequence_parallel import check_size
-from verbatim.training.sharding import ModelConfig
 from verbatim.user_error import UserError
 
 PROMPT = list(range(20, 31))
@@ -36,7 +36,7 @@ def assert_a_branching_tree_is_plain(folder, ranks, **config):
     plain = AutoModelForCausalLM.from_pretrained(folder)
     expected = torch.cat([plain_logprobs(plain, turn) for turn in BRANCHING])
     (expected - 1).square().sum().backward()
-    scores, found = gradient_of_squares(Policy(ModelConfig(folder, torch.float32, **config), ranks))
+    scores, found = gradient_of_squares(Policy(model_config(folder, torch.float32, **config), ranks))
     torch.testing.assert_close(scores.outputs, expected.detach(), atol=1e-4, rtol=0)
     wanted = {f"model.{name}": weight.grad for name, weight in plain.named_parameters()}
     torch.testing.assert_close(found, wanted, atol=2e-3, rtol=1e-3)
@@ -45,7 +45,7 @@ def assert_a_branching_tree_is_plain(folder, ranks, **config):
 def assert_a_critic_is_the_same(folder, ranks, size):
     gradients = []
     for sharing in (1, size):
-        critic = Critic(ModelConfig(folder, torch.float32, sequence_parallel=sharing), ranks)
+        critic = Critic(model_config(folder, torch.float32, sequence_parallel=sharing), ranks)
         torch.nn.init.constant_(critic.root.value.weight, 0.1)  # At zero, the backbone would get no gradient.
         gradients.append(gradient_of_squares(critic)[1])
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)

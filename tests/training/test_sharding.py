@@ -1,22 +1,22 @@
 """What would go wrong only on many GPUs, seen in the calls that a CPU run makes."""
 
 import torch
-from test_prefix_tree import placed, random_turns
+from parts import model_config
 from transformers import modeling_utils
+from trees import placed, random_turns
 
 from verbatim.training.policy import Policy
-from verbatim.training.sharding import ModelConfig
 
 
 def test_loading_does_not_ask_the_allocator_for_the_unsharded_model(tiny_model, ranks, monkeypatch):
     asked = []
     monkeypatch.setattr(modeling_utils, "caching_allocator_warmup", lambda model, names, _: asked.append(list(names)))
-    Policy(ModelConfig(tiny_model(), torch.float32), ranks)
+    Policy(model_config(tiny_model(), torch.float32), ranks)
     assert asked == [[]]
 
 
 def test_hybrid_sharding_crosses_nodes_once_for_all_micro_batches(tiny_model, ranks, monkeypatch):
-    policy = Policy(ModelConfig(tiny_model(), torch.float32, micro_batch_tokens=24, hybrid_shard=True), ranks)
+    policy = Policy(model_config(tiny_model(), torch.float32, micro_batch_tokens=24, hybrid_shard=True), ranks)
     passes, crossings = [], []
     policy.root.register_forward_pre_hook(lambda *_: passes.append(None))
     all_reduce = torch.distributed.all_reduce

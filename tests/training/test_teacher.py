@@ -3,15 +3,15 @@
 import pytest
 import runs
 import torch
+from parts import model_config
 from runs import episodes, train, write_jsonl
 from tiny import make_tokenizer, plain_logprobs, save_model
 from transformers import AutoModelForCausalLM
-from verbatim.sampling.collector import Collector
 
 from chat_template import ChatTemplate
 from episode import Episode, Turn
+from rollout import Rollout
 from verbatim.model_files import load_tokenizer
-from verbatim.training.sharding import ModelConfig
 from verbatim.training.teacher import Teacher
 from verbatim.training.token_batch import TokenBatch
 from verbatim.user_error import UserError
@@ -124,7 +124,7 @@ def test_two_ranks_distil_as_one_does(teacher, tiny_model, tmp_path):
 def test_a_teacher_that_does_not_fit_is_refused_at_start_up(
     settings, extra, expected, tiny_model, tmp_path, monkeypatch
 ):
-    monkeypatch.delattr(Collector, "started")
+    monkeypatch.delattr(Rollout, "started")
     if settings:
         extra = ["--algo", "distill", "--teacher", save_model(tmp_path / "teacher", **settings)]
     with pytest.raises(UserError, match=expected):
@@ -136,7 +136,7 @@ def test_a_teacher_that_ends_on_another_token_scores_both_as_one_ending(tiny_mod
     folder = save_model(tmp_path, tokenizer=make_tokenizer(eos="</s>"))
     template = ChatTemplate(make_tokenizer())
     endings = template.tokenizer.convert_tokens_to_ids(["</s>", "<|im_end|>"])
-    teacher = Teacher(ModelConfig(folder, torch.float32), ranks, 1.0)
+    teacher = Teacher(model_config(folder, torch.float32), ranks, 1.0)
     teacher.accept_endings_of(tiny_model(), template)
     plain = AutoModelForCausalLM.from_pretrained(folder)
     either = torch.stack([plain_logprobs(plain, Turn.of([5], [6, id])) for id in endings])
@@ -148,6 +148,6 @@ def test_a_teacher_that_ends_on_another_token_scores_both_as_one_ending(tiny_mod
 def test_a_teacher_of_text_alone_is_refused_with_images(vision_model, tmp_path, monkeypatch):
     student = vision_model("idefics3")
     teacher = save_model(tmp_path / "teacher", tokenizer=load_tokenizer(student))
-    monkeypatch.delattr(Collector, "started")
+    monkeypatch.delattr(Rollout, "started")
     with pytest.raises(UserError, match="have images, and --teacher .* takes only text"):
         runs.train(student, tmp_path / "run", "--env", "count", "--teacher", teacher, env=None)

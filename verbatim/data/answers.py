@@ -193,7 +193,7 @@ def _closing_braces(text: str) -> dict[int, int]:
     return closing
 
 
-def _without_numbered_headings(text: str) -> str:
+def without_numbered_headings(text: str) -> str:
     """The text without the headings whose own number could be taken for an answer."""
     for mark in reversed(_marks(text)):
         is_numbered = mark.content[:1].isdigit() or _NUMBERED_TITLE.match(mark.content)
@@ -202,11 +202,11 @@ def _without_numbered_headings(text: str) -> str:
     return text
 
 
-def _final_value(text: str) -> Decimal | None:
+def final_value(text: str) -> Decimal | None:
     """The number in the last marked answer, or the last number of a text that marks none."""
     marks = _answer_marks(text)
     if not marks:
-        return last_value(_without_numbered_headings(text))
+        return last_value(without_numbered_headings(text))
 
     content = _plain(marks[-1].content)
     if quantity := quantity_of(content):
@@ -382,7 +382,7 @@ def gives_answer(answer: str, text: str) -> bool:
         return True
 
     if given is None:
-        guesses = _parse_prose(_without_numbered_headings(text))
+        guesses = _parse_prose(without_numbered_headings(text))
     elif marks[-1].kind == "line" and (_WORD.search(given) or _REMARK.search(given)):
         guesses = _parse_prose(given)
     else:
