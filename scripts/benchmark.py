@@ -1,263 +1,101 @@
-"""Speed, as ratios within one run. The two sides take turns, first steps are left out, and figures are medians.
+"""Speed and memory, in one table. docs/performance.md explains it.
 
-python scripts/benchmark.py                     the usual parts; docs/performance.md explains them
-python scripts/benchmark.py --parts update      needs no vLLM, datasets or TRL
-python scripts/benchmark.py --parts staleness   partial rollouts, over whole runs
-python scripts/benchmark.py --parts cut engines tiny   tokens computed twice, the two engines, and our own Python
+    python scripts/benchmark.py                   # trl, envs, growth and update
+    python scripts/benchmark.py host --workloads 30_turns
 
-benchmark_host.py, benchmark_endpoint.py and benchmark_images.py measure long episodes, agents and images.
+Where there are two sides, they take turns, first steps are left out, and figures are medians. The parts are:
+
+    cut        the tokens that an update computes twice, which is a count and needs no model
+    trl        a step, against TRL's
+    engines    the transformers engine, against vLLM
+    tiny       our own Python, beside a tiny model
+    envs       slow envs, against --batched
+    staleness  partial rollouts, over whole runs
+    growth     ten times the episodes, and ten times the turns
+    host       the host's memory and time for a step of long episodes, which needs no model
+    endpoint   the endpoint for agents, against an ordinary env, which needs only the model's tokenizer
+    images     the update on groups that share an image, against plain rows
+    update     the update alone, which needs no vLLM, datasets or TRL
 """
 
-import json
-import multiprocessing
 import sys
-import tempfile
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from benchmark_trainers import KV_CACHE_GIB, Measured, Workload, ours, serve, trl
+from benchmarks.table import show
 
-from envs.base import Row
-from verbatim.data.files import Rows
-from verbatim.model_files import fetch, quiet_libraries
+from verbatim.model_files import quiet_libraries
 from verbatim.run import shared_flags
+from verbatim.run.shared_flags import COUNT
 from verbatim.user_error import UserError, run_script
 
-_STALENESS_STEPS = 10
+_USUAL_PARTS = ["trl", "envs", "growth", "update"]
 
 
-def show(*cells: str) -> None:
-    print("| " + " | ".join(cells) + " |", flush=True)
+def _load_parts() -> dict[str, Callable[[Namespace], None]]:
+    """The parts, in the order that they run. The updates come last, because this process keeps their memory."""
+    from benchmarks import endpoint, host, images, races, update_alone
 
-
-def race(args: Namespace, rows: list[Row], sides: list[tuple[Callable[..., None], Workload]]) -> list[Measured]:
-    """Each side's medians, and its highest peaks of memory."""
-    steps_by_side = _take_turns(args, rows, sides, args.repeats + 1)
-    for (trainer, workload), steps in zip(sides, steps_by_side, strict=True):
-        for step in steps:
-            _check_tokens(trainer.__name__, workload, step)
-    return [_summarise(steps[1:]) for steps in steps_by_side]
-
-
-def _take_turns(
-    args: Namespace, rows: list[Row], sides: list[tuple[Callable[..., None], Workload]], step_count: int
-) -> list[list[Measured]]:
-    """Each side's measurements of each step. Only one process computes at a time."""
-    context = multiprocessing.get_context("spawn")
-    pipes = []
-    processes = []
-    steps_by_side: list[list[Measured]] = [[] for _ in sides]
-    with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder) / "rows.jsonl"
-        data.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        try:
-            for index, (trainer, workload) in enumerate(sides):
-                our_end, their_end = context.Pipe()
-                settings = (trainer, their_end, args, workload, str(data), f"{folder}/{index}")
-                process = context.Process(target=serve, args=settings)
-                process.start()
-                processes.append(process)
-                their_end.close()
-                pipes.append(our_end)
-            for _ in range(step_count):
-                for pipe, steps in zip(pipes, steps_by_side, strict=True):
-                    pipe.send("step")
-                    steps.append(pipe.recv())
-        except (EOFError, ConnectionError):
-            raise UserError("a trainer ended early. Its error, if it had time for one, is above.") from None
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
-    return steps_by_side
-
-
-def _check_tokens(trainer: str, workload: Workload, step: Measured) -> None:
-    expected = workload.prompts * workload.samples * workload.turns * workload.turn_tokens
-    found = step["tokens/sampled"]
-    if found != expected:
-        raise UserError(f"{trainer} sampled {found:g} tokens, not {expected}, so the race is not fair.")
-
-
-def _summarise(steps: list[Measured]) -> Measured:
-    summary = {}
-    for name in steps[-1]:
-        values = [step[name] for step in steps]
-        summary[name] = max(values) if name.startswith("memory/") else median(values)
-    return summary
-
-
-def _show_speedup(name: str, against: str, seconds: float, other_seconds: float) -> None:
-    show(name, against, f"{other_seconds / seconds:.2f}x", f"{seconds:.3g} s against {other_seconds:.3g} s")
-
-
-def questions(args: Namespace, examples: int) -> list[Row]:
-    rows = Rows(args.data)[:300]
-    worked = "".join(f"{row['question']}\n{row['answer']}\n\n" for row in rows[:examples])
-    return [{"prompt": [{"role": "user", "content": worked + row["question"]}]} for row in rows[3:]]
-
-
-def against_trl(args: Namespace) -> None:
-    for name, examples in (("2 x 8 x 64 tokens", 0), ("with three examples", 3)):
-        own, other = race(args, questions(args, examples), [(ours, Workload()), (trl, Workload())])
-        for phase in ("step", "rollout", "update"):
-            _show_speedup(f"{name}, {phase}", "TRL", own[f"time/{phase}"], other[f"time/{phase}"])
-        _show_memory(name, own, other)
-        share("weight sync", name, own["time/sync"], own, "step")
-        share("the loop's own Python", name, own["time/rollout"] - own["time/engine"], own, "rollout")
-
-
-def _engines(args: Namespace) -> None:
-    sides: list[tuple[Callable[..., None], Workload]] = [(ours, Workload(engine="transformers")), (ours, Workload())]
-    plain, vllm = (measured["time/rollout"] for measured in race(args, questions(args, 3), sides))
-    detail = f"{plain:.3g} s against {vllm:.3g} s"
-    show("the transformers engine, three examples, rollout", "vLLM", f"{plain / vllm:.2f}x the time", detail)
-
-
-def _tiny_model(args: Namespace) -> None:
-    """With a model this small, the time outside the engine shows."""
-    import torch
-    from random_models import TINY_LLAMA, save_random_model
-
-    workload = Workload(prompts=16, turn_tokens=3, turns=10, batched=True, engine="transformers", tells_score=True)
-    with tempfile.TemporaryDirectory() as folder:
-        model = save_random_model(Path(folder), TINY_LLAMA, torch.device("cpu"))
-        (own,) = race(Namespace(**vars(args) | {"model": str(model)}), counting(999), [(ours, workload)])
-    name = "a tiny model, 16 x 8 x 10 turns of 3 tokens"
-    share("the loop's own Python", name, own["time/rollout"] - own["time/engine"], own, "rollout")
-    share("template work", name, own["time/template"], own, "rollout")
-
-
-def _cut(args: Namespace) -> None:
-    from benchmark_update import count_recomputed
-
-    count_recomputed(show)
-
-
-def _show_memory(name: str, own: Measured, other: Measured) -> None:
-    import torch
-
-    # On a CPU only our side has vLLM's cache, so it is left out. On a GPU both sides have one.
-    cache = 0 if torch.cuda.is_available() else KV_CACHE_GIB
-    own_peaks = []
-    other_peaks = []
-    details = []
-    for phase in ("rollout", "update"):
-        own_peaks.append(own[f"memory/{phase}"] - cache)
-        other_peaks.append(other[f"memory/{phase}"])
-        details.append(f"{phase} {own_peaks[-1]:.1f} against {other_peaks[-1]:.1f} GiB")
-    show(f"{name}, peak memory", "TRL", f"{max(own_peaks) / max(other_peaks):.0%}", "; ".join(details))
-
-
-def share(what: str, name: str, seconds: float, measured: Measured, phase: str) -> None:
-    fraction = seconds / measured[f"time/{phase}"]
-    show(f"{name}, {what}", f"our {phase}", f"{fraction:.1%}", f"{seconds:.2g} s")
-
-
-def update_alone(args: Namespace) -> None:
-    import torch
-    from benchmark_update import compare, compare_hybrid
-
-    from verbatim.hardware import keep_freed_memory
-    from verbatim.ranks import Ranks
-    from verbatim.training.policy import Policy
-    from verbatim.training.sharding import ModelConfig
-
-    keep_freed_memory()
-    dtype = getattr(torch, args.dtype)
-    ranks = Ranks()
-    compare(Policy(ModelConfig(Path(args.model), dtype), ranks), args.repeats, show)
-    compare_hybrid(dtype, ranks, args.repeats, show)
-
-
-def counting(count: int) -> list[Row]:
-    return [{"prompt": [{"role": "user", "content": f"Count up from {number}."}]} for number in range(count)]
-
-
-def slow_envs(args: Namespace) -> None:
-    workload = Workload(prompts=64, samples=1, turn_tokens=16, turns=4, waits=True)
-    free, batched = race(args, counting(999), [(ours, workload), (ours, replace(workload, batched=True))])
-    _show_speedup("64 x 4 turns, slow envs, rollout", "`--batched`", free["time/rollout"], batched["time/rollout"])
-
-
-def _partial_rollouts(args: Namespace) -> None:
-    """Whole runs, so that each side trains every task that it starts, and pays for its start and its end."""
-    workloads = {
-        "16 replies of 16 tokens, one in ten of 160": Workload(prompts=16, samples=1, turn_tokens=16, long_tail=True),
-        "64 x 4 turns, slow envs": Workload(prompts=64, samples=1, turn_tokens=16, turns=4, waits=True),
+    return {
+        "cut": update_alone.count_recomputed,
+        "trl": races.against_trl,
+        "engines": races.engines,
+        "tiny": races.tiny_model,
+        "envs": races.slow_envs,
+        "staleness": races.partial_rollouts,
+        "growth": races.growth,
+        "host": host.measure,
+        "endpoint": endpoint.measure,
+        "images": images.measure,
+        "update": update_alone.measure,
     }
-    for name, workload in workloads.items():
-        rates = []
-        details = []
-        # The sides do not take turns here, since one's envs would do their waiting during the other's step.
-        for max_staleness in (4, 0):
-            side = (ours, replace(workload, max_staleness=max_staleness, steps=_STALENESS_STEPS))
-            (steps,) = _take_turns(args, counting(999), [side], _STALENESS_STEPS)
-            total = {key: sum(step.get(key, 0) for step in steps) for key in steps[-1]}
-            rates.append(total["tokens/sampled"] / total["time/step"])
-            phases = ", ".join(f"{key} {total[f'time/{key}']:.0f} s" for key in ("engine", "engine_idle", "update"))
-            details.append(f"{rates[-1]:.3g} tokens/s ({phases})")
-        show(f"{name}, `--max-staleness 4`", "0", f"{rates[0] / rates[1]:.2f}x", " against ".join(details))
 
 
-def growth(args: Namespace) -> None:
-    base = Workload(prompts=1, samples=2, turn_tokens=3, turns=20)
-    larger = {
-        "10 times the episodes": replace(base, prompts=10),
-        "10 times the turns": replace(base, turns=200),
-    }
-    for name, workload in larger.items():
-        small, large = race(args, counting(99), [(ours, base), (ours, workload)])
-        step = large["time/step"] / small["time/step"]
-        rollout = large["time/rollout"] / small["time/rollout"]
-        update = large["time/update"] / small["time/update"]
-        memory = f"peak memory {large['memory/update']:.1f} against {small['memory/update']:.1f} GiB"
-        detail = f"rollout {rollout:.1f}x, update {update:.1f}x; {memory}"
-        show(f"{name}, step", "2 x 20 turns", f"{step:.1f}x the time", detail)
-    # These are from the last race, the one with more turns.
-    share("template work", "20 turns", small["time/template"], small, "rollout")
-    share("template work", "200 turns", large["time/template"], large, "rollout")
+def _parse(argv: list[str] | None) -> Namespace:
+    parser = shared_flags.make_parser(__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", default=_USUAL_PARTS, metavar="PART", help="The parts to run.")
+    add("--repeats", type=COUNT, default=3, help="How many steps to measure, after the first.")
+    add("--data", default="openai/gsm8k:main", help='Rows that have a "question" and an "answer".')
+    add("--trl-config", type=shared_flags.json_object, default={}, metavar="JSON", help="Settings for GRPOConfig.")
+    shared_flags.add_model_flags(parser)
 
+    add = parser.add_argument_group("host").add_argument
+    add("--workloads", nargs="+", metavar="NAME", help="Run only these of the workloads in benchmarks/host.py.")
+    add("--episodes", type=COUNT, default=1024, help="The episodes of a step, over all ranks.")
+    add("--ranks", type=COUNT, default=8, help="How many ranks share the step. With 1, this one plays every episode.")
+    add("--json", metavar="FILE", help="Also write the results to this file.")
 
-# The update comes last, because this process keeps the memory that it takes.
-PARTS = {
-    "cut": _cut,
-    "trl": against_trl,
-    "engines": _engines,
-    "tiny": _tiny_model,
-    "envs": slow_envs,
-    "staleness": _partial_rollouts,
-    "growth": growth,
-    "update": update_alone,
-}
+    add = parser.add_argument_group("endpoint").add_argument
+    add("--agents", type=COUNT, default=256, help="How many agents run at once.")
+    add("--calls", type=COUNT, default=8, help="How many calls each agent makes.")
+
+    add = parser.add_argument_group("images", "Only this part reads these flags and the template's.").add_argument
+    add("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="It takes the place of --model.")
+    shared_flags.add_template_flags(parser)
+    parser.set_defaults(processor_kwargs={"do_image_splitting": False})
+    return parser.parse_args(argv)
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = shared_flags.make_parser(__doc__)
-    shared_flags.add_model_flags(parser)
-    add = parser.add_argument
-    add("--parts", nargs="+", choices=PARTS, default=["trl", "envs", "growth", "update"], help="The parts to run.")
-    add("--repeats", type=shared_flags.COUNT, default=3, help="How many steps to measure, after the first.")
-    add("--data", default="openai/gsm8k:main", help='Rows that have a "question" and an "answer".')
-    add("--trl-config", type=shared_flags.json_object, default={}, metavar="JSON", help="Settings for GRPOConfig.")
-    args = parser.parse_args(argv)
+    args = _parse(argv)
     quiet_libraries()
     import torch
 
     from verbatim.hardware import compute_dtype
 
+    parts = _load_parts()
+    if unknown := sorted(set(args.parts) - parts.keys()):
+        raise UserError(f"there is no part {unknown[0]}. Choose from: {', '.join(parts)}.")
     args.dtype = str(compute_dtype(args.dtype)).removeprefix("torch.")
-    args.model = str(fetch(args.model))
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
-    print(f"{args.dtype} on {device}, medians of {args.repeats}\n")
+    print(f"{args.dtype} on {device}, medians of {args.repeats} where two sides take turns\n")
     show("workload", "against", "result", "measured")
     show(*["---"] * 4)
-    for name, part in PARTS.items():
+    for name, part in parts.items():
         if name in args.parts:
             part(args)
 

@@ -28,6 +28,7 @@ from verbatim.run import shared_flags
 from verbatim.user_error import UserError, run_script
 
 _CHECKS = {"tree": False, "train": True, "vllm": True, "speed": False}  # Whether it runs on all GPUs, or on one.
+_CHECKS_FILE = Path(__file__).parent / "support" / "gpu_checks.py"
 _SECOND_PARTS = {"train": "memory", "vllm": "adapter"}  # Each needs processes of its own.
 _TIMEOUT_SECONDS = 900  # A check that takes this long has hung.
 
@@ -53,7 +54,7 @@ def _passes(check: str, rank_count: int) -> bool:
         launcher += ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
         launcher += ["--nproc-per-node", str(rank_count)]
     with tempfile.TemporaryDirectory() as folder:
-        process = subprocess.Popen([*launcher, str(Path(__file__).with_name("gpu_checks.py")), check, folder])
+        process = subprocess.Popen([*launcher, str(_CHECKS_FILE), check, folder])
         try:
             return process.wait(_TIMEOUT_SECONDS) == 0
         except subprocess.TimeoutExpired:

@@ -29,6 +29,7 @@ from transformers import AutoConfig
 
 import train_grpo
 from episode import Turn
+from update import make_optimizer
 from verbatim.model_files import quiet_libraries
 from verbatim.ranks import Ranks
 from verbatim.run import plan, shared_flags
@@ -201,7 +202,7 @@ def count(folder: Path, planned: plan.Plan, lora_rank: int) -> int:
     """The most bytes that a step of two micro-batches holds."""
     settings = asdict(planned.settings)
     del settings["tensor_parallel"], settings["gpu_memory_fraction"]
-    config = ModelConfig(folder, torch.bfloat16, **settings)
+    config = ModelConfig(folder, torch.bfloat16, make_optimizer=make_optimizer, **settings)
     turns = fullest_turns(config.micro_batch_tokens, planned.job.context, 2 * planned.gpus // config.sequence_parallel)
     ranks = _OneOfMany(planned.gpus)
     mesh = ranks.mesh()
@@ -223,7 +224,7 @@ def plan_of(folder: Path, shape: dict[str, Any], flags: list[str]) -> plan.Plan:
     )
     args = train_grpo.parse(None, ["--model", str(folder), *flags])
     gpus, gib = args.plan
-    return plan.choose(plan.Job.from_flags(args, has_critic=False), args, gpus, gpus, gib * GIB)
+    return plan.choose(plan.Job.from_flags(args, has_critic=False), plan.given_settings(args), gpus, gpus, gib * GIB)
 
 
 def main(argv: list[str] | None = None) -> int:

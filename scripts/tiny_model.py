@@ -55,7 +55,7 @@ def _random_conversations(env_class: Any) -> list[list[Message]]:
 
 def _make(env_class: Any, folder: Path) -> int:
     import torch
-    from random_models import TINY_LLAMA, save_random_model
+    from support.random_models import TINY_LLAMA, save_random_model
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()

@@ -15,7 +15,7 @@ def test_check_gpu_passes_on_a_cpu():
 
 @pytest.mark.slow
 def test_check_gpu_finds_a_tree_that_is_computed_wrongly(ranks, tmp_path, monkeypatch):
-    import gpu_checks
+    from support import gpu_checks
 
     from verbatim.training import tree_attention
     from verbatim.user_error import UserError

@@ -1,4 +1,4 @@
-"""For benchmark.py: our trainer or TRL's, in a process of its own that takes one step each time it is told to.
+"""Our trainer or TRL's, in a process of its own that takes one step each time it is told to.
 
 It answers with the measurements of that step.
 """
@@ -15,10 +15,21 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import torch
+from transformers import AutoTokenizer, TrainerCallback
+
+import train_grpo
+from chat_template import ChatTemplate
 from envs import Env, Limits, Message, Reply, Step
 from envs.base import Row
 from verbatim.data.files import Rows
 from verbatim.data.tasks import batch_positions
+from verbatim.hardware import host_peak_gib, keep_freed_memory
+from verbatim.run.log import RunLog, timed
+from verbatim.sampling.engine import Engine
+from verbatim.sampling.transformers_engine import TransformersEngine
+from verbatim.sampling.vllm_engine import VllmEngine
+from verbatim.training.sharding import ModelConfig
 
 Measured = dict[str, float]
 KV_CACHE_GIB = 0.25
@@ -76,8 +87,6 @@ class Meter:
         self.measured: Measured = defaultdict(float)
 
     def time(self, owner: Any, method: str, name: str, ends_phase: bool = False) -> None:
-        from verbatim.run.log import timed
-
         original = getattr(owner, method)
 
         def metered(*args: Any, **kwargs: Any) -> Any:
@@ -97,10 +106,6 @@ class Meter:
 
 def take_peak_gib() -> float:
     """The most that was in use since the last call: on the GPU, or else resident on the host."""
-    import torch
-
-    from verbatim.hardware import host_peak_gib
-
     if torch.cuda.is_available():
         torch.cuda.synchronize()
         peak = torch.cuda.max_memory_allocated()
@@ -112,15 +117,10 @@ def take_peak_gib() -> float:
 
 
 def ours(meter: Meter, args: Any, workload: Workload, data: str, out: str) -> None:
-    import train_grpo
-    from chat_template import ChatTemplate
-    from verbatim.run.log import RunLog
-    from verbatim.sampling import collector
-    from verbatim.sampling.engine import Engine
-
     # With no stop ids, every reply is as long as the limit.
-    make = collector.ENGINES[workload.engine]
-    collector.ENGINES[workload.engine] = lambda config, ranks: make(replace(config, stop_ids=[]), ranks)  # type: ignore[assignment]
+    engine_class: Any = VllmEngine if workload.engine == "vllm" else TransformersEngine
+    start = engine_class.__init__
+    engine_class.__init__ = lambda engine, config, ranks: start(engine, replace(config, stop_ids=[]), ranks)
     RunLog.step = lambda log, step, metrics, *rest: meter.end_step(metrics)  # type: ignore[method-assign]
     meter.time(train_grpo, "roll_out", "rollout", ends_phase=True)
     meter.time(Engine, "step", "engine")
@@ -155,9 +155,7 @@ def _our_flags(args: Any, workload: Workload, data: str, out: str) -> list[str]:
         "--cpu-kv-cache-gib": KV_CACHE_GIB if workload.turns == 1 else 1,
     }
     flags = [f"{flag}={value}" for flag, value in values.items()]
-    if workload.batched:
-        flags.append("--batched")
-    return flags
+    return [*flags, "--batched"] if workload.batched else flags
 
 
 def _rows_in_our_order(data: str, workload: Workload, step_count: int) -> list[Row]:
@@ -170,10 +168,6 @@ def _rows_in_our_order(data: str, workload: Workload, step_count: int) -> list[R
 
 def _rows_per_micro_batch(model: str, workload: Workload, rows: list[Row]) -> int:
     """The most that fit our token budget. TRL needs a number that divides the step's episodes."""
-    from transformers import AutoTokenizer
-
-    from verbatim.training.sharding import ModelConfig
-
     tokenizer = AutoTokenizer.from_pretrained(model)
     longest_prompt = max(len(tokenizer.apply_chat_template(row["prompt"])["input_ids"]) for row in rows)
     most = ModelConfig.micro_batch_tokens // (longest_prompt + workload.turn_tokens)
@@ -210,11 +204,7 @@ def _trl_options(dtype: str, workload: Workload, micro_batch: int, out: str, on_
 def trl(meter: Meter, args: Any, workload: Workload, data: str, out: str) -> None:
     """Our precision, optimizer, allocator settings and token budget, and nothing computed twice to save memory."""
     import datasets
-    import torch
-    from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
-
-    from verbatim.hardware import keep_freed_memory
 
     keep_freed_memory()
     on_gpu = torch.cuda.is_available()

@@ -7,35 +7,39 @@ import random
 import shutil
 import sys
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+sys.path.insert(0, str(Path(__file__).parents[2]))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
-import benchmark_update
 import torch
+from benchmarks import update_alone
 from count_memory import fullest_turns
-from random_models import SHAPES, save_random_model, shrunk
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 import train_grpo
+from chat_template import ChatTemplate
 from envs import Env, Message, Reply, Step
 from episode import Episode, Turn
+from support.random_models import SHAPES, save_random_model, shrunk
+from update import make_optimizer
 from verbatim.console import say
 from verbatim.hardware import compute_dtype, peak_memory
 from verbatim.model_files import quiet_libraries, weight_files
 from verbatim.ranks import Ranks
 from verbatim.run.folder import read_metrics
 from verbatim.run.plan import Job, Plan
+from verbatim.run.setup import Setup
 from verbatim.sampling.vllm_engine import VllmEngine
 from verbatim.training import tree_attention
 from verbatim.training.kernels import Kernels
-from verbatim.training.memory import GIB, settings_of
+from verbatim.training.memory import GIB, MemorySettings
 from verbatim.training.policy import Policy
 from verbatim.training.sharding import ModelConfig
 from verbatim.training.token_batch import TokenBatch
@@ -100,13 +104,13 @@ def _check_tree(folder: Path, ranks: Ranks) -> None:
 
 def _forking_episodes() -> list[Episode]:
     """A shared prompt that is longer than the models' windows, and second turns that append or rewrite."""
-    ids = benchmark_update.ids
+    ids = update_alone.ids
     prompt = ids(150)
     episodes = []
     for index in range(3):
-        first = benchmark_update.turn(prompt, ids(20 + 30 * index))
+        first = update_alone.turn(prompt, ids(20 + 30 * index))
         history = first.sampled_ids[-5:] if index % 2 else first.sampled_ids
-        second = benchmark_update.turn(prompt + history + ids(10), ids(25))
+        second = update_alone.turn(prompt + history + ids(10), ids(25))
         episodes.append(Episode(0, turns=[first, second]))
     return episodes
 
@@ -245,8 +249,10 @@ def _check_memory(folder: Path, ranks: Ranks) -> None:
     for case in cases:
         args = train_grpo.parse(None, ["--model", str(model), *common.split(), *case.split()])
         job = Job.from_flags(args, has_critic=False)
-        planned = Plan(job, settings_of(args), ranks.count, ranks.per_node, capacity=0).phases["update"] / GIB
-        policy = Policy(ModelConfig.from_flags(args, model), ranks, lora_rank=args.lora_rank)
+        settings = MemorySettings(**{field.name: getattr(args, field.name) for field in fields(MemorySettings)})
+        planned = Plan(job, settings, ranks.count, ranks.per_node, capacity=0).phases["update"] / GIB
+        config = Setup(args, ranks, args.model, ChatTemplate).model_config(make_optimizer)
+        policy = Policy(config, ranks, lora_rank=args.lora_rank)
         turns = fullest_turns(args.micro_batch_tokens, context, 2 * ranks.count // args.sequence_parallel)
         if _ON_GPU:
             torch.cuda.reset_peak_memory_stats()
@@ -269,17 +275,17 @@ def _check_speed(folder: Path, ranks: Ranks) -> None:
     reply_tokens = prompt_tokens // 2
     episodes = []
     for group in range(groups):
-        prompt = benchmark_update.ids(prompt_tokens)
+        prompt = update_alone.ids(prompt_tokens)
         for _ in range(8):
-            episodes.append(Episode(group, turns=[benchmark_update.turn(prompt, benchmark_update.ids(reply_tokens))]))
+            episodes.append(Episode(group, turns=[update_alone.turn(prompt, update_alone.ids(reply_tokens))]))
     model = "Qwen2.5-1.5B's shape" if _ON_GPU else "A tiny model"
     say(f"  {model}, {groups} x 8 episodes, prompts of {prompt_tokens} and replies of {reply_tokens}:")
 
-    policy = Policy(ModelConfig(_make_model("Qwen2.5-1.5B", folder, ranks), _DTYPE), ranks)
-    products = benchmark_update.matrix_products(8192 if _ON_GPU else 512, policy)
-    on_tree = partial(benchmark_update.update, policy, episodes, True)
-    on_rows = partial(benchmark_update.update, policy, episodes, False)
-    tree, rows, peak = benchmark_update.alternate([on_tree, on_rows, products], repeats=3)
+    policy = update_alone.load_policy(_make_model("Qwen2.5-1.5B", folder, ranks), _DTYPE)
+    products = update_alone.matrix_products(8192 if _ON_GPU else 512, policy)
+    on_tree = partial(update_alone.update, policy, episodes, True)
+    on_rows = partial(update_alone.update, policy, episodes, False)
+    tree, rows, peak = update_alone.alternate([on_tree, on_rows, products], repeats=3)
     tree_seconds, tree_tokens = tree
     row_seconds, _ = rows
     peak_seconds, peak_operations = peak
@@ -297,8 +303,8 @@ def _check_speed(folder: Path, ranks: Ranks) -> None:
     _free_memory()
     context = 30_000 if _ON_GPU else 300
     say(f"  One episode of {context:,} tokens whose reasoning is dropped, with --activation-checkpointing:")
-    config = ModelConfig(folder / "Qwen2.5-1.5B", _DTYPE, activation_checkpointing=True)
-    _time_kernels(Policy(config, ranks), [benchmark_update.long_episode(context)])
+    policy = update_alone.load_policy(folder / "Qwen2.5-1.5B", _DTYPE, activation_checkpointing=True)
+    _time_kernels(policy, [update_alone.long_episode(context)])
 
 
 def _time_kernels(policy: Policy, episodes: list[Episode]) -> None:
@@ -314,9 +320,9 @@ def _time_kernels(policy: Policy, episodes: list[Episode]) -> None:
 
     def update(kernels: Kernels) -> int:
         policy.kernels = kernels
-        return benchmark_update.update(policy, episodes, as_tree=True)
+        return update_alone.update(policy, episodes, as_tree=True)
 
-    timings = benchmark_update.alternate([partial(update, kernels) for kernels in variants.values()], repeats=3)
+    timings = update_alone.alternate([partial(update, kernels) for kernels in variants.values()], repeats=3)
     plain_seconds, _ = timings[0]
     for name, (seconds, _) in zip(variants, timings, strict=True):
         say(f"  {name}, it takes {seconds:.3g} s, which is {plain_seconds / seconds:.2f}x as fast.")

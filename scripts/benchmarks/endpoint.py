@@ -1,7 +1,5 @@
 """What the endpoint for agents costs us, with many agents at once and a scripted engine.
 
-    python scripts/benchmark_endpoint.py
-
 The agents use the real `openai` client, in another process, so that the CPU time of this one is all ours.
 """
 
@@ -10,22 +8,21 @@ import json
 import subprocess
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
-from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-
+from benchmarks.stand_ins import FirstRank, ScriptedEngine
+from benchmarks.table import show
 from chat_template import ChatTemplate
-from envs import AgentEnv, Endpoint, Env, Reply, Step
-from rollout import Job, RolloutConfig, collect
+from envs import AgentEnv, Endpoint, Env, GroupInfo, Reply, Step
+from rollout import Rules, play_group
 from verbatim.data.tasks import Task
-from verbatim.model_files import fetch, load_tokenizer, quiet_libraries
-from verbatim.run.shared_flags import COUNT, make_parser
-from verbatim.sampling.engine import Engine, Requests, Samples
-from verbatim.user_error import run_script
+from verbatim.model_files import fetch, load_tokenizer
+from verbatim.sampling.conversation import Group, RolloutConfig
+from verbatim.sampling.sampler import Sampler
 
 _QUESTION = "What is 23 times 47? Give only the number."
 
@@ -57,16 +54,6 @@ asyncio.run(main())
 """
 
 
-class _ScriptedEngine(Engine):
-    def __init__(self, reply_ids: list[int]) -> None:
-        ranks: Any = SimpleNamespace(from_leader=lambda value: value)
-        super().__init__(ranks)
-        self._reply_ids = reply_ids
-
-    def _advance(self, requests: Requests) -> Samples:
-        return {number: (list(self._reply_ids), [-0.5] * len(self._reply_ids), "stop") for number in requests}
-
-
 class _Remote(AgentEnv):
     """An agent that hands its endpoint to the agents' process, and ends when that does."""
 
@@ -86,41 +73,32 @@ class _Plain(Env):
         return Step(1.0, observation=_QUESTION)
 
 
-def _measure(make_env: Callable[[], Env], template: ChatTemplate, agents: int, calls: int) -> tuple[float, int]:
+def _play(make_env: Callable[[], Env], template: ChatTemplate, agents: int, calls: int) -> tuple[float, int]:
     """Our milliseconds of CPU time for each call, and how many episodes failed."""
-    engine = _ScriptedEngine([*template.codec.encode("It is 1081."), template.end_of_turn["user"]])
-    jobs = [Job(Task("benchmark", make_env, {}), number, (number,)) for number in range(agents)]
-    config = RolloutConfig(max_turns=calls, retokenize=True, max_running_episodes=agents)
+    reply_ids = [*template.codec.encode("It is 1081."), template.end_of_turn["user"]]
+    engine = ScriptedEngine(lambda request: reply_ids, FirstRank(1))
+    rules = Rules(template, RolloutConfig(max_turns=calls, retokenize=True), GroupInfo())
+    groups = [Group(Task("benchmark", make_env, {}), (number,), 1) for number in range(agents)]
     start = time.process_time()
-    episodes = collect(jobs, engine, template, config)
+    with closing(Sampler(engine, partial(play_group, rules=rules), max_running=agents, batched=False)) as sampler:
+        episodes = sampler.play(groups)
     seconds = time.process_time() - start
     failed = [episode for episode in episodes if episode.failed or not episode.reward or len(episode.turns) != calls]
     return 1000 * seconds / (agents * calls), len(failed)
 
 
-def _measure_agents(template: ChatTemplate, agents: int, calls: int, api: str) -> tuple[float, int]:
+def _play_agents(template: ChatTemplate, agents: int, calls: int, api: str) -> tuple[float, int]:
     command = [sys.executable, "-c", _AGENTS, json.dumps([agents, calls, api, _QUESTION])]
     with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as process:
-        return _measure(partial(_Remote, process), template, agents, calls)
+        return _play(partial(_Remote, process), template, agents, calls)
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = make_parser(__doc__)
-    add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Only its tokenizer and template are used.")
-    add("--agents", type=COUNT, default=256, help="How many agents run at once.")
-    add("--calls", type=COUNT, default=8, help="How many calls each agent makes.")
-    args = parser.parse_args(argv)
-    quiet_libraries()
+def measure(args: Namespace) -> None:
     template = ChatTemplate(load_tokenizer(fetch(args.model, weights=False)))
-
-    plain, _ = _measure(_Plain, template, args.agents, args.calls)
-    print(f"an ordinary env under --retokenize: {plain:.2f} ms of CPU time for each turn")
+    plain, _ = _play(_Plain, template, args.agents, args.calls)
     for api in ("chat", "responses"):
-        _measure_agents(template, 1, 1, api)  # The first call pays for the imports.
-        cost, failed = _measure_agents(template, args.agents, args.calls, api)
-        print(f"{api}: {cost:.2f} ms for each call, {cost / plain:.1f} times as much; {failed} of {args.agents} failed")
-
-
-if __name__ == "__main__":
-    run_script(main)
+        _play_agents(template, 1, 1, api)  # The first call pays for the imports.
+        cost, failed = _play_agents(template, args.agents, args.calls, api)
+        name = f"{args.agents} agents x {args.calls} calls, {api}"
+        detail = f"{cost:.2f} ms a call against {plain:.2f} ms; {failed} failed"
+        show(name, "an env under `--retokenize`", f"{cost / plain:.1f}x the CPU time", detail)

@@ -1,18 +1,23 @@
-"""For benchmark.py: the update alone, on made-up ids. It needs only torch and transformers."""
+"""The update alone, on made-up ids. It needs only torch and transformers."""
 
 import random
 import tempfile
 import time
-from collections.abc import Callable
+from argparse import Namespace
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.table import show, show_speedup
 from episode import Episode, Turn
-from update import Objective, Optimizer, update_policy
+from update import Objective, Optimizer, make_optimizer, update_policy
+from verbatim.hardware import compute_dtype, keep_freed_memory
+from verbatim.model_files import fetch
 from verbatim.ranks import Ranks
 from verbatim.training import tree_attention
 from verbatim.training.kernels import Kernels
@@ -80,7 +85,7 @@ def long_episode(context: int, turn_count: int = 30) -> Episode:
     return Episode(0, turns=[turn(prompt, ids(context // 100)) for prompt in prompts])
 
 
-def count_recomputed(show: Callable[..., None]) -> None:
+def count_recomputed(args: Namespace) -> None:
     """The tokens that an update computes over the unique ones. This is a count, and needs no model."""
     batch = TokenBatch([long_episode(30_000)])
     paths = build_paths(batch.turns(batch.everything))
@@ -89,6 +94,11 @@ def count_recomputed(show: Callable[..., None]) -> None:
         computed = sum(run.tokens for run in cut(paths, budget * 1024, as_tree=True))
         name = f"30 turns to 30,000 tokens, reasoning dropped, budget {budget}k"
         show(name, "unique tokens", f"{computed / unique:.2f}x the tokens", f"{computed:,} against {unique:,}")
+
+
+def load_policy(folder: Path, dtype: torch.dtype, **settings: Any) -> Policy:
+    """A policy that has an optimizer. `settings` are those of `ModelConfig`."""
+    return Policy(ModelConfig(folder, dtype, make_optimizer=make_optimizer, **settings), Ranks())
 
 
 def update(policy: Policy, episodes: list[Episode], as_tree: bool) -> int:
@@ -109,7 +119,7 @@ def update(policy: Policy, episodes: list[Episode], as_tree: bool) -> int:
     return int(metrics["tokens/computed"])
 
 
-def alternate(jobs: list[Callable[[], int]], repeats: int) -> list[tuple[float, int]]:
+def alternate(jobs: Sequence[Callable[[], int]], repeats: int) -> list[tuple[float, int]]:
     """Each job's median seconds, without its first run, and what it returned."""
     times: list[list[float]] = [[] for _ in jobs]
     results = [0] * len(jobs)
@@ -135,52 +145,44 @@ def matrix_products(size: int, policy: Policy) -> Callable[[], int]:
     return products
 
 
-def compare(policy: Policy, repeats: int, show: Callable[..., None]) -> None:
+def measure(args: Namespace) -> None:
     """The update against the machine's peak, and on the tree against rows."""
-    _require_tree(policy)
-    shared = one_turn(shared=True)
-    apart = one_turn(shared=False)
-    dropped = reasoning_dropped()
-    show("8 x (64 + 128), update", "matrix-product peak", *_against_peak(policy, shared, repeats))
-    show("no shared prefix, update", "plain rows", *_against_rows(policy, apart, repeats))
-    show("8 x 4 turns, reasoning dropped, update", "one row per turn", *_against_rows(policy, dropped, repeats))
-
-
-def compare_hybrid(dtype: torch.dtype, ranks: Ranks, repeats: int, show: Callable[..., None]) -> None:
-    """The tree against rows, for a random model with gated-delta layers."""
+    keep_freed_memory()
+    dtype = compute_dtype(args.dtype)
+    _measure_model(_on_the_tree(fetch(args.model), dtype), args.repeats)
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **_HYBRID)).save_pretrained(folder)
-        policy = Policy(ModelConfig(Path(folder), dtype), ranks)
-        _require_tree(policy)
         prompt = ids(512)
         episodes = [Episode(0, turns=[turn(prompt, ids(32))]) for _ in range(8)]
-        show("a hybrid, 8 x (512 + 32), update", "plain rows", *_against_rows(policy, episodes, repeats))
+        job = partial(update, _on_the_tree(Path(folder), dtype), episodes)
+        against_rows("a hybrid, 8 x (512 + 32), update", "plain rows", job, args.repeats)
 
 
-def _require_tree(policy: Policy) -> None:
+def _on_the_tree(folder: Path, dtype: torch.dtype) -> Policy:
+    policy = load_policy(folder, dtype)
     if policy.tree_obstacle:
         raise UserError(f"the model has {policy.tree_obstacle}, so there is no tree to measure. Pass another --model.")
+    return policy
 
 
-def _against_peak(policy: Policy, episodes: list[Episode], repeats: int) -> tuple[str, str]:
-    """The table's last two cells: the result, and what was measured."""
-    size = 8192 if torch.cuda.is_available() else 2048
-    products = matrix_products(size, policy)
-    on_tree, on_products = alternate([partial(update, policy, episodes, as_tree=True), products], repeats)
-    seconds, tokens = on_tree
-    peak_seconds, peak_operations = on_products
+def _measure_model(policy: Policy, repeats: int) -> None:
+    shared = partial(update, policy, one_turn(shared=True), as_tree=True)
+    apart = partial(update, policy, one_turn(shared=False))
+    dropped = partial(update, policy, reasoning_dropped())
+    products = matrix_products(8192 if torch.cuda.is_available() else 2048, policy)
+    (seconds, tokens), (peak_seconds, peak_operations) = alternate([shared, products], repeats)
     # For each weight and token, the forward pass takes 2 operations and the backward pass 4.
     rate = 6 * policy.model.num_parameters() * tokens / seconds
     peak = peak_operations / peak_seconds
-    return f"{rate / peak:.0%}", f"{rate / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s; {seconds:.3g} s"
+    detail = f"{rate / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s; {seconds:.3g} s"
+    show("8 x (64 + 128), update", "matrix-product peak", f"{rate / peak:.0%}", detail)
+    against_rows("no shared prefix, update", "plain rows", apart, repeats)
+    against_rows("8 x 4 turns, reasoning dropped, update", "one row per turn", dropped, repeats)
 
 
-def _against_rows(policy: Policy, episodes: list[Episode], repeats: int) -> tuple[str, str]:
-    """The table's last two cells: the result, and what was measured."""
-    job = partial(update, policy, episodes)
-    on_tree, on_rows = alternate([partial(job, as_tree=True), partial(job, as_tree=False)], repeats)
-    seconds, tokens = on_tree
-    row_seconds, row_tokens = on_rows
-    detail = f"{seconds:.3g} s against {row_seconds:.3g} s; {tokens:,} tokens against {row_tokens:,}"
-    return f"{row_seconds / seconds:.2f}x", detail
+def against_rows(name: str, against: str, job: Callable[..., int], repeats: int) -> None:
+    """Time an update on the tree and on rows. `job` takes `as_tree`, and returns the tokens computed."""
+    sides = [partial(job, as_tree=True), partial(job, as_tree=False)]
+    (seconds, tokens), (row_seconds, row_tokens) = alternate(sides, repeats)
+    show_speedup(name, against, seconds, row_seconds, f"; {tokens:,} tokens against {row_tokens:,}")

@@ -113,7 +113,7 @@ def save_random_model(folder: Path, shape: dict[str, Any], device: torch.device,
 
     Its tokenizer has a token for each byte, and for the commonest words of `texts`.
     """
-    tokenizer = _make_tokenizer(texts, shape["vocab_size"])
+    tokenizer = make_tokenizer(texts, shape["vocab_size"])
     end_id = tokenizer.eos_token_id
     config = AutoConfig.for_model(**shape, bos_token_id=None, eos_token_id=end_id, pad_token_id=end_id)
     torch.manual_seed(0)
@@ -124,7 +124,7 @@ def save_random_model(folder: Path, shape: dict[str, Any], device: torch.device,
     return folder
 
 
-def _make_tokenizer(texts: Sequence[str], most_ids: int) -> Any:
+def make_tokenizer(texts: Sequence[str], most_ids: int) -> Any:
     markers = ["<|im_start|>", "<|im_end|>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     core = Tokenizer(models.BPE())

@@ -1,0 +1,1 @@
+"""What the commands in scripts/ import or start. Nothing here is typed."""
