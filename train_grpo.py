@@ -269,10 +269,12 @@ def learn(
     turns = batch.turns(batch.everything)
 
     # A turn's reward sits on its last token.
-    length_penalties = [
-        soft_length_penalty(turn.sampled_count, args.max_turn_tokens, args.length_penalty_fraction) for _, turn in turns
-    ]
-    rewards = batch.rewards + batch.on_last_tokens(length_penalties)
+    rewards = batch.rewards
+    if fraction := args.length_penalty_fraction:
+        length_penalties = [
+            soft_length_penalty(turn.sampled_count, args.max_turn_tokens, fraction) for _, turn in turns
+        ]
+        rewards = rewards + batch.on_last_tokens(length_penalties)
 
     reference_logprobs = None
     if reference:

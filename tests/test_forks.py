@@ -280,6 +280,7 @@ from test_forks import own_loop, runs, train_grpo
 def flags(name, steps):
     return runs.flags({str(tiny_model())!r}, {str(tmp_path)!r} + name, "--engine", {engine!r}, "--steps", steps)
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background starts with it ignored.
 signal.signal(signal.SIGTERM, mine := lambda *_: None)
 train_grpo.main(flags("/script", 2))
 kept = own_loop(flags("/loop", 1))  # The folder is free again, though this run is still referred to.
@@ -287,7 +288,7 @@ assert signal.getsignal(signal.SIGTERM) is mine and signal.getsignal(signal.SIGI
 ThreadPoolExecutor(1).submit(own_loop, flags("/loop", 2)).result()
 """
     if engine == "vllm":  # It ends the process groups, which other tests share.
-        variables = runs.environment(PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}")
+        variables = runs.environment(PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}:{ROOT / 'tests' / 'helpers'}")
         subprocess.run([sys.executable, "-c", code], env=variables, check=True, timeout=600)
     else:
         runs.call(lambda _: exec(code, {}), [])

@@ -169,7 +169,7 @@ def test_a_run_in_a_clone_records_its_commit_and_an_env_imports_its_own_engine(i
         "import engine\n"
         "def pay(completions):\n"
         "    import policy  # This runs once the trainer has loaded all of its own modules.\n"
-        "    return [engine.PAY + policy.BONUS]\n"
+        "    return [engine.PAY + policy.BONUS] * len(completions)\n"
     )
     data = runs.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "?"}])
     flags = runs.flags(tiny_model(), "run", "--env", "game/pay.py:pay", "--data", data, "--steps", 1, env=None)

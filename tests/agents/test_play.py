@@ -64,7 +64,7 @@ def test_sft_and_the_reward_model_read_each_calls_own_context(tmp_path):
     (episode,) = play_agents(Planner, max_turns=5)
     (tmp_path / "step-000001.jsonl").write_text(episode.to_json() + "\n")
     for train_on, expected in (("all", episode.turns), ("last", episode.turns[-1:])):
-        flags = SimpleNamespace(train_on=train_on, min_reward=None)
+        flags = SimpleNamespace(train_on=train_on, min_reward=None, skip_bad_rows=False)
         (trained,) = Conversations(str(tmp_path), "train", flags, TEMPLATE, 4096).sample(1)
         pairs = [sorted((turn.prompt_ids, turn.sampled_ids) for turn in turns) for turns in (trained.turns, expected)]
         assert pairs[0] == pairs[1]

@@ -27,7 +27,7 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 
 def template_of(folder, **flags):
     defaults = dict(chat_template=None, chat_template_kwargs={}, tool_format="auto")
-    return ChatTemplate.from_flags(Namespace(**defaults | flags), folder)
+    return ChatTemplate.from_flags(Namespace(**defaults | flags, raw_prompts=False), folder)
 
 
 def stock_ids(folder, messages):
@@ -155,7 +155,7 @@ def test_a_new_critic_also_finds_that_image_tokens_attend_both_ways(vision_model
 
 @pytest.mark.slow
 def test_a_model_whose_images_the_tree_gets_wrong_trains_on_rows(vision_model, ranks, monkeypatch, capsys):
-    monkeypatch.setattr("verbatim.vision._two_way_keys", lambda *_: ())
+    monkeypatch.setattr("verbatim.training.images._two_way_keys", lambda *_: ())
     policy = Policy(model_config(vision_model("gemma3"), torch.float32), ranks)
     policy.prepare_for_images()
     assert "attending to images" in policy.tree_obstacle and "one path a row" in capsys.readouterr().out

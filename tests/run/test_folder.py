@@ -1,6 +1,5 @@
 """Neither an env's oddities, nor a resume, nor a full disk spoils a run's folder."""
 
-import argparse
 import gc
 import json
 import math
@@ -33,7 +32,7 @@ sys.path.insert(0, str(ROOT / "scripts"))
 
 
 def odd(name):
-    return ["--env", f"{ROOT / 'tests' / 'odd_envs.py'}:{name}"]
+    return ["--env", f"{ROOT / 'tests' / 'helpers' / 'odd_envs.py'}:{name}"]
 
 
 def contents(folder):
@@ -229,7 +228,7 @@ def test_an_env_can_terminate_a_child_that_it_forked(tiny_model, tmp_path):
 
 
 def claim(out, ranks):
-    args = argparse.Namespace(out=str(out), wandb_project=None, data=None, eval_data=None)
+    args = runs.train_grpo.parse("", ["--env", "calculator", "--out", str(out)])
     return RunFolder(args, ranks, "train_grpo", ""), args
 
 
@@ -252,7 +251,7 @@ def test_a_forked_child_neither_holds_nor_frees_the_folder(tmp_path, ranks):
 
 
 def test_a_disk_that_fills_in_mid_row_leaves_whole_rows(tmp_path, ranks, capsys):
-    log = RunLog(*claim(tmp_path, ranks), ranks)
+    log = RunLog(claim(tmp_path, ranks)[0], ranks, 0, 0)
     log.step(1, {"a": 1})
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (30, limits[1]))  # The kernel refuses a write, as on a full disk.
@@ -268,8 +267,8 @@ def test_a_disk_that_fills_in_mid_row_leaves_whole_rows(tmp_path, ranks, capsys)
 @pytest.mark.parametrize(("name", "evaluated"), [("eval/failed", False), ("eval/reward", True), ("eval/loss", True)])
 def test_only_a_score_counts_as_an_evaluation(name, evaluated, tmp_path, ranks, capsys):
     folder, args = claim(tmp_path, ranks)
-    RunLog(folder, args, ranks).step(1, {name: 1, "episode/retried_steps": 2})
-    assert RunLog(folder, args, ranks, done=1).evaluated == evaluated
+    RunLog(folder, ranks, 0, 0).step(1, {name: 1, "episode/retried_steps": 2})
+    assert RunLog(folder, ranks, 0, 0, done=1).evaluated == evaluated
     assert "(episode/retried_steps 2)" in capsys.readouterr().out
 
 

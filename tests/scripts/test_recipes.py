@@ -10,16 +10,11 @@ from pathlib import Path
 
 import pytest
 import runs
+from programs import program
 from tiny import ROOT
 from transformers import AutoConfig
 
 import train_sft
-
-
-def program(path, body):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!/usr/bin/env bash\n{body}\n")
-    path.chmod(0o755)
 
 
 @pytest.fixture

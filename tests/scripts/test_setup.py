@@ -16,7 +16,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 from find_cpu_wheel import pick
-from test_recipes import program
+from programs import program
 from tiny import ROOT
 
 from verbatim.ranks import Ranks

@@ -14,12 +14,12 @@ from verbatim.run.folder import (
     TEMPLATE_FILE,
     TRAINED_QUESTIONS_FILE,
     Flags,
-    _check_empty_or_a_run,
-    _write_config,
+    check_empty_or_a_run,
     earlier_template,
     flags_at,
     read_config,
     read_metrics,
+    write_config,
 )
 from verbatim.run.shared_flags import Parser, trial_id
 from verbatim.user_error import UserError
@@ -90,14 +90,14 @@ def start_branch(checkpoint: str, out: Path) -> None:
         if (run / TRAINED_QUESTIONS_FILE).exists():
             shutil.copy(run / TRAINED_QUESTIONS_FILE, out)
         write_atomically(out / TEMPLATE_FILE, earlier_template(saved, step) or (run / TEMPLATE_FILE).read_text())
-        _write_config(out, config)
+        write_config(out, config)
     except (OSError, ValueError) as error:
         raise UserError(f"cannot copy {checkpoint} to --out {out}: {error}. Remove that folder to try again.") from None
 
 
 def _has_begun(checkpoint: str, out: Path) -> bool:
     if out.is_dir():
-        _check_empty_or_a_run(out)
+        check_empty_or_a_run(out)
     if not (out / "config.json").exists():
         return False
     origin: dict[str, Any] = read_config(out).get("branched_from", {})

@@ -74,7 +74,7 @@ def note_checkpoint(run: Path) -> None:
     if (run / "config.json").exists():
         config = read_config(run)
         if not config.get("has_saved"):
-            _write_config(run, config | {"has_saved": True})
+            write_config(run, config | {"has_saved": True})
 
 
 def has_saved(run: Path) -> bool:
@@ -100,7 +100,7 @@ def _has_trained(path: Path) -> bool:
     return any(row["step"] > 0 for row in read_metrics(path)) or bool(files_by_step(path / "checkpoints", "step"))
 
 
-def _write_config(run: Path, config: dict[str, Any]) -> None:
+def write_config(run: Path, config: dict[str, Any]) -> None:
     write_atomically(run / "config.json", json.dumps(config, indent=2) + "\n")
 
 
@@ -218,7 +218,7 @@ class RunFolder:
             aside = self.path / f"{TRAINED_QUESTIONS_FILE}.partial"
             self.trained_questions.astype("<u8").tofile(aside)
             aside.replace(self.path / TRAINED_QUESTIONS_FILE)
-        _write_config(self.path, self.config | recorded)
+        write_config(self.path, self.config | recorded)
         write_atomically(self.path / TEMPLATE_FILE, self._template_source)
 
     def _breaks(self, done: int) -> list[int]:
@@ -271,14 +271,14 @@ class RunFolder:
             if "branched_from" in saved:
                 config["branched_from"] = saved["branched_from"]
         else:
-            _write_config(path, config)
+            write_config(path, config)
             write_atomically(path / TEMPLATE_FILE, self._template_source)
         return config
 
     def _lock(self, path: Path) -> None:
         try:
             path.mkdir(parents=True, exist_ok=True)
-            _check_empty_or_a_run(path)
+            check_empty_or_a_run(path)
             self.lock = _FolderLock(path.absolute() / ".lock", thread_local=False)
             self.lock.acquire(blocking=False)
         except filelock.Timeout:
@@ -311,7 +311,7 @@ def _what_needs_weights(flag: str, flags: dict[str, Any]) -> str | None:
     return None
 
 
-def _check_empty_or_a_run(path: Path) -> None:
+def check_empty_or_a_run(path: Path) -> None:
     # Slurm may already have put its log here.
     contents = {file.name for file in path.iterdir() if not file.match("slurm-*.out")}
     contents -= {".lock", "config.json.partial", "lost+found"}

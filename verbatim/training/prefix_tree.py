@@ -155,13 +155,11 @@ def _extends(turn: Turn, before: Turn) -> bool:
 def _context(image_keys: dict[Any, int], chain: list[PlacedTurn]) -> bytes:
     """The ids to sort a chain by. Each image has one of its own, beyond any vocabulary, so that two of a size part."""
     _, turn = chain[-1]
-    context = turn.ids.between(0, turn.ids.context_length)
-    if not turn.images:
-        return context
-    keyed = np.frombuffer(context, np.uint32).copy()
-    for picture, start, end in turn.images:
-        keyed[start:end] = image_keys[picture]
-    return keyed.tobytes()
+    ids = np.frombuffer(turn.ids.between(0, turn.ids.context_length), np.uint32)
+    keys = ids.astype(">u4")  # With the highest byte first, bytes sort as numbers do.
+    for picture, start, end in turn.images or ():
+        keys[start:end] = image_keys[picture]
+    return keys.tobytes()
 
 
 def cut(paths: list[Path], budget: int, as_tree: bool) -> list[_SizedRun]:
