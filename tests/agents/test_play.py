@@ -70,7 +70,7 @@ def test_sft_and_the_reward_model_read_each_calls_own_context(tmp_path):
         assert pairs[0] == pairs[1]
 
     folder = save_model(tmp_path / "scorer", auto_class=AutoModelForSequenceClassification, num_labels=1)
-    scorer = RewardModel(str(folder), 1.0, needs_weights=False)
+    scorer = RewardModel("scorer", folder, 1.0)
     assert (
         scorer.tokenizer.decode(scorer.encode(episode))
         == TEMPLATE.codec.decode(episode.turns[-1].prompt_ids + episode.turns[-1].sampled_ids) + "\n"

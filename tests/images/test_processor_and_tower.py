@@ -26,7 +26,7 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
 def template_of(folder, **flags):
-    defaults = dict(chat_template=None, chat_template_kwargs={}, tool_format="auto")
+    defaults = dict(chat_template=None, chat_template_kwargs={}, tool_format="auto", processor_kwargs={})
     return ChatTemplate.from_flags(Namespace(**defaults | flags, raw_prompts=False), folder)
 
 
