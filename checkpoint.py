@@ -7,10 +7,8 @@ import argparse
 import hashlib
 import json
 import shutil
-import tempfile
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,30 +17,18 @@ from chat_template import ChatTemplate
 from verbatim.console import say
 from verbatim.disk import files_by_step, make_empty_folder, replace_folder
 from verbatim.loading import in_start_folder
-from verbatim.model_files import check_same_weights, load_tokenizer, quiet_libraries
+from verbatim.model_files import quiet_libraries
 from verbatim.run import shared_flags
-from verbatim.run.branches import run_and_step_of
 from verbatim.run.export import adapter_folder, export
-from verbatim.run.folder import (
-    TEMPLATE_FILE,
-    earlier_template,
-    flags_at,
-    has_saved,
-    note_checkpoint,
-    read_config,
-    read_metrics,
-    saved_revision,
-)
+from verbatim.run.record import MANIFEST_FILE, Record, read_manifest, read_metrics, record_of_checkpoint
 from verbatim.templates.served import serve_command
-from verbatim.user_error import UserError, first_line, restoring_stop_signals, run_script
+from verbatim.user_error import UserError, first_line, run_script
 
 if TYPE_CHECKING:
     from verbatim.ranks import Ranks
-    from verbatim.run.setup import Setup
-    from verbatim.run.steps import Steps
-    from verbatim.training.policy import ShardedModel
+    from verbatim.training.policy import Policy, ShardedModel
+    from verbatim.training.sharding import ModelConfig
 
-MANIFEST = "manifest.json"
 FILE_BYTES = 2**28  # a file passes through host memory whole
 
 
@@ -80,7 +66,8 @@ class Checkpoints:
             if step > last_step:
                 raise UserError(f"the run is already at step {step}, past --steps {last_step}. Raise that to go on.")
             return step
-        saved_before = self.ranks.on_main(lambda: has_saved(self.folder.parent))
+        run = self.folder.parent
+        saved_before = self.ranks.on_main(lambda: (run / "model").exists() or Record.read(run).has_saved)
         if self._damaged or saved_before:
             raise UserError(
                 f"{self._typed_run / 'checkpoints'} has no sound checkpoint to resume, though the run has saved one. "
@@ -95,13 +82,13 @@ class Checkpoints:
     def damage(self, step: int) -> str | None:
         """What is wrong with a checkpoint, or None if it is sound."""
         try:
-            manifest = json.loads((self.path(step) / MANIFEST).read_text())
+            manifest = json.loads((self.path(step) / MANIFEST_FILE).read_text())
             expected = dict(manifest["sha256"])
         except (OSError, ValueError, LookupError, TypeError):
             expected = {}
         found = self._hashes(self.path(step))  # before any return, since all ranks must take part
         if not expected:
-            return f"{MANIFEST} is unreadable"
+            return f"{MANIFEST_FILE} is unreadable"
         for name in sorted(expected | found):
             if expected.get(name) != found.get(name):
                 return f"{name} is missing or changed"
@@ -148,7 +135,7 @@ class Checkpoints:
         """Works for any number of ranks: each reads the slices that it now owns."""
         import torch.distributed.checkpoint as dcp
 
-        manifest = json.loads((self.path(step) / MANIFEST).read_text())
+        manifest = read_manifest(self.path(step))
         for role, model in models.items():
             if model.managed_optimizer:
                 model.managed_optimizer.prepare(manifest.get("optimizers", {}).get(role))
@@ -160,23 +147,12 @@ class Checkpoints:
         self.notes = {name: value for name, value in manifest.items() if name not in ("step", "sha256", "optimizers")}
         self._set_damaged_aside()
 
-    def conclude(self, step: int, models: Mapping[str, Any], template: ChatTemplate, base_model: str) -> int:
-        """Save a run's last step, and export the policy unless a signal cut it short. Returns the exit status."""
-        run = self._typed_run
-        self.save_if_new(step, models)
-        signal = self.ranks.agreed_signal()
-        if signal:
-            say(f"stopped after step {step}. To resume, run the same command with --out {run}")
-            return 128 + signal
-        export(self.folder.parent / "model", models["policy"], template, base_model)
-        say(f"finished: the model is in {run / 'model'}")
-        say(f"to serve it: {serve_command(template, run / 'model')}")
+    def name_the_best(self) -> None:
         best = self.ranks.on_main(lambda: self._best_of(self.steps()))
         if best:
             say(f"the best evaluation is that of {self._shown(best[-1])}, which checkpoint.py can export")
         for earlier in best[:-1]:
             say(f"{self._shown(earlier)} is kept too: it was the best before a change to what is evaluated")
-        return 0
 
     def _best_of(self, steps: list[int]) -> list[int]:
         """For --keep-best: the best step of each stretch of the run whose evaluations can be compared, in order.
@@ -186,14 +162,14 @@ class Checkpoints:
         if not self._keeps_best:
             return []
         run = self.folder.parent
-        config = read_config(run)
+        record = Record.read(run)
         stretches: dict[int, dict[int, float]] = {}  # Each has its scores by step.
         rows = {row["step"]: row for row in read_metrics(run)}
         lowest = min([0, *(row.get("eval/reward_min") or 0 for row in rows.values())])
         for step in sorted(rows.keys() & steps):
-            score = _score(rows[step], flags_at(config, step), lowest)
+            score = _score(rows[step], record.at(step).flags, lowest)
             if score is not None:
-                stretch = bisect_left(config.get("evaluation_breaks", []), step)
+                stretch = bisect_left(record.evaluation_breaks, step)
                 stretches.setdefault(stretch, {})[step] = score
         return [max(scores, key=scores.__getitem__) for scores in stretches.values()]
 
@@ -208,9 +184,12 @@ class Checkpoints:
         self._damaged = []
 
     def _publish(self, aside: Path, step: int, manifest: str, prune: bool) -> None:
-        (aside / MANIFEST).write_text(manifest)
+        (aside / MANIFEST_FILE).write_text(manifest)
         replace_folder(aside, self.path(step))
-        note_checkpoint(self.folder.parent)
+        record = Record.read(self.folder.parent)
+        if not record.has_saved:  # If its checkpoints go, the run must not be taken for one that was killed early.
+            record.has_saved = True
+            record.write()
         if not prune:
             say(f"warning: {self._shown(step)} is not finite, so all earlier checkpoints are kept.")
             return
@@ -233,58 +212,6 @@ class Checkpoints:
         for part in self.ranks.gather(own):
             hashes.update(part)
         return hashes
-
-
-class TrainingRun:
-    """The folder, checkpoints and log of a run of train_grpo.py or train_sft.py.
-
-    Enter it before any weights load, since it may refuse to resume. Leaving it frees the folder and the signals.
-    """
-
-    def __init__(self, setup: "Setup", script: str, need_critic: Collection[str] = ()) -> None:
-        args = setup.args
-        self._setup = setup
-        self.folder = setup.claim_folder(script, need_critic)
-        self.checkpoints = Checkpoints(self.folder.typed_path, setup.ranks, args.keep_checkpoints, args.keep_best)
-        self.done = 0  # The run goes on after this step.
-        self.exit_status = 0
-
-    def __enter__(self) -> "TrainingRun":
-        with ExitStack() as stack:
-            stack.callback(self.folder.release)
-            stack.enter_context(restoring_stop_signals())
-            self.done = self.checkpoints.newest(self._setup.args.steps)
-            self._ending = stack.pop_all()
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._ending.close()
-
-    @contextmanager
-    def resumed(
-        self, trained: Mapping[str, "ShardedModel"], evaluate: Callable[[], Any], episode_limit: int = 0
-    ) -> Iterator["Steps"]:
-        """The steps that remain. It loads `trained`, saves them on an error or a signal, and exports at the end."""
-        from verbatim.run.log import RunLog
-        from verbatim.run.steps import Schedule, Steps
-
-        args = self._setup.args
-        ranks = self._setup.ranks
-        if self.done:
-            self.checkpoints.load(self.done, trained)
-
-        def count_updates() -> int:
-            return sum(model.updates for model in trained.values())
-
-        with RunLog(
-            self.folder, ranks, args.steps, episode_limit, args.wandb_project, self.done
-        ) as log:  # Nothing can refuse the resume any more.
-            schedule = Schedule(args.steps, args.eval_every, args.save_every)
-            save = partial(self.checkpoints.save_if_new, models=trained)
-            steps = Steps(ranks, log, schedule, self.done, evaluate, save, count_updates, self.checkpoints.is_best)
-            with steps.saving_on_stop():
-                yield steps
-            self.exit_status = self.checkpoints.conclude(steps.done, trained, self._setup.template, args.model)
 
 
 def _score(row: dict[str, Any], flags: dict[str, Any], lowest_reward: float) -> float | None:
@@ -329,19 +256,24 @@ def _check_unused(folder: Path) -> None:
         raise UserError(f"{folder} already holds files. Choose a new folder.")
 
 
-def _template_at(run: Path, step: int, flags: argparse.Namespace, model_folder: Path) -> ChatTemplate:
-    """The template that a step was trained with, which --allow-changes may have replaced since."""
-    # The run's folder holds one template, and a model that has a second one for tools needs both.
-    has_named_templates = isinstance(load_tokenizer(model_folder).chat_template, dict)
-    if has_named_templates and not flags.chat_template:
-        return ChatTemplate.from_flags(flags, model_folder)
-    earlier = earlier_template(read_config(run), step)
-    with tempfile.TemporaryDirectory() as scratch:
-        file = run / TEMPLATE_FILE
-        if earlier is not None:
-            file = Path(scratch, TEMPLATE_FILE)
-            file.write_text(earlier, encoding="utf-8")
-        return ChatTemplate.from_flags(argparse.Namespace(**vars(flags) | {"chat_template": str(file)}), model_folder)
+def load_policy(
+    path: Path, record: Record, config: "ModelConfig", ranks: "Ranks", temperature: float = 1.0
+) -> "Policy":
+    """The policy of a checkpoint, or of a LoRA run's model/. `config` is for the model that the run started from."""
+    from safetensors.torch import load_file
+
+    from verbatim.training.policy import Policy
+
+    policy = Policy(config, ranks, temperature, record.flags["lora_rank"], record.flags["lora_alpha"])
+    if path.name == "model":
+        policy.load_adapter(load_file(adapter_folder(path) / "adapter_model.safetensors"))
+        return policy
+    _, step = record_of_checkpoint(path)
+    checkpoints = Checkpoints(record.folder, ranks)
+    if problem := checkpoints.damage(step):
+        raise UserError(f"{path} is damaged: {problem}.")
+    checkpoints.load(step, {"policy": policy})
+    return policy
 
 
 def export_checkpoint(checkpoint: Path, target: Path, model: str | None = None) -> ChatTemplate:
@@ -349,38 +281,22 @@ def export_checkpoint(checkpoint: Path, target: Path, model: str | None = None) 
     import torch
 
     from verbatim.ranks import Ranks
-    from verbatim.run.setup import Setup
-    from verbatim.training.policy import Policy
+    from verbatim.run.inputs import Inputs
     from verbatim.training.sharding import ModelConfig
 
-    run, step = run_and_step_of(checkpoint)
-    run_config = read_config(run)
-
-    ranks = Ranks()
-    checkpoints = Checkpoints(run, ranks)
-    problem = checkpoints.damage(step)
-    if problem:
-        raise UserError(f"{checkpoint} is damaged: {problem}.")
-    flags = argparse.Namespace(**{"processor_kwargs": {}, "raw_prompts": False} | flags_at(run_config, step))
-    flags.model = model or flags.model
-    flags.out = str(run)
+    record, _ = record_of_checkpoint(checkpoint)
+    flags = argparse.Namespace(**record.flags)
     folder = target.resolve()
     _check_unused(folder)
     if flags.lora_rank:
         _check_unused(adapter_folder(folder))
 
-    setup = Setup(flags, ranks, flags.model, ChatTemplate)
-    needed_by = "the LoRA adapter" if flags.lora_rank else None
-    check_same_weights(
-        flags.model, saved_revision(run_config, "model"), setup.models["model"].revision(ranks), needed_by
-    )
-    model_folder = setup.model_folder
-    template = _template_at(run, step, flags, model_folder)
-    config = ModelConfig(model_folder, torch.float32)
-    policy = Policy(config, ranks, lora_rank=flags.lora_rank, lora_alpha=flags.lora_alpha)
-    checkpoints.load(step, {"policy": policy})
-    export(folder, policy, template, flags.model)
-    return template
+    inputs = Inputs(flags, Ranks(), ChatTemplate, record, model or flags.model)
+    inputs.checked_revision("model", "the LoRA adapter" if flags.lora_rank else None)
+    inputs.use_template_of(record)
+    policy = load_policy(checkpoint.resolve(), record, ModelConfig(inputs.model_folder, torch.float32), inputs.ranks)
+    export(folder, policy, inputs.template, model or flags.model, record.folder)
+    return inputs.template
 
 
 def main(argv: list[str] | None = None) -> None:

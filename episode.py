@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields
 from itertools import compress
 from typing import Any, NamedTuple
 
+from verbatim.redaction import without_secrets
 from verbatim.user_error import UserError
 
 ID_BYTES = 4
@@ -364,7 +365,7 @@ class Episode:
 
     @classmethod
     def from_json(cls, line: str) -> "Episode":
-        record = json.loads(line)
+        record = json.loads(without_secrets(line))
         del record["reward"]  # it is written for readers, and computed here from the turns
         record.pop("role_rewards", None)  # likewise
         record["turns"] = _turns_from_json(record["turns"])
@@ -439,7 +440,7 @@ def copy_nested(value: Any, convert: Callable[[Any], Any] = lambda leaf: leaf, p
 
 
 def loggable(value: Any) -> Any:
-    """A copy that is strict JSON in valid Unicode. What JSON cannot hold becomes text."""
+    """A copy that is strict JSON in valid Unicode, without secrets. What JSON cannot hold becomes text."""
     return copy_nested(value, _loggable_leaf)
 
 
@@ -454,4 +455,5 @@ def _loggable_leaf(value: Any) -> Any:
         text = value if isinstance(value, str) else str(value)
     except Exception:
         text = f"<{type(value).__name__}>"
-    return text.encode(errors="replace").decode()  # A lone surrogate becomes "?", which is what the model saw.
+    # A lone surrogate becomes "?", which is what the model saw.
+    return without_secrets(text).encode(errors="replace").decode()

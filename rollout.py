@@ -9,28 +9,30 @@ python rollout.py --run runs/mine --model runs/mine/checkpoints/step-000020
 import argparse
 import asyncio
 import gc
+import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from chat_template import ChatTemplate
-from checkpoint import export_checkpoint
+from checkpoint import load_policy
 from envs import GroupInfo
 from episode import Episode
 from verbatim.console import say
+from verbatim.data.supervised import load_conversations
 from verbatim.data.tasks import DataOptions, Task, content_hash, load_tasks
-from verbatim.disk import files_by_step
 from verbatim.loading import remembering_start_folder
 from verbatim.model_files import quiet_libraries
-from verbatim.run import shared_flags, startup
-from verbatim.run.branches import is_checkpoint, run_and_step_of, take_as_defaults
+from verbatim.run import resume, shared_flags, startup
 from verbatim.run.by_hand import Keyboard, readable_template, show_outcome
-from verbatim.run.folder import flags_at, read_config
-from verbatim.run.metrics import summarise_evaluation
+from verbatim.run.metrics import held_out_loss, summarise_evaluation
+from verbatim.run.record import Flags, Record, is_checkpoint, record_of_checkpoint, trained_questions
+from verbatim.run.shared_flags import Kind
 from verbatim.sampling.conversation import Conversation, Group, Key, RolloutConfig
 from verbatim.sampling.group_rewards import GroupScorer
 from verbatim.user_error import UserError, run_script
@@ -41,10 +43,13 @@ from verbatim.workers.threads import Worker, run_on
 # What needs torch is imported inside the functions, so that --help answers at once.
 if TYPE_CHECKING:
     from verbatim.ranks import Ranks
-    from verbatim.run.setup import Setup
+    from verbatim.run.handover import Handover
+    from verbatim.run.inputs import Inputs
     from verbatim.sampling.engine import Engine
     from verbatim.sampling.reward_model import RewardModel
     from verbatim.sampling.sampler import Sampler
+    from verbatim.training.policy import Policy
+    from verbatim.training.teacher import Teacher
 
 # ---- Playing episodes. All of a step's run at once, and at each `await` the others go on ----
 
@@ -122,31 +127,73 @@ async def play_group(group: Group, sampler: "Sampler", rules: Rules) -> list[Epi
 
 
 class Rollout:
-    """A run's tasks, and the rules that they are played by. Making one checks all that it can without weights."""
+    """A run's tasks, and the rules that they are played by. Making one checks all that it can without weights.
 
-    def __init__(self, args: argparse.Namespace, setup: "Setup", splits: list[str], needs_reward: bool = True) -> None:
+    `training` are the flags of a run of train_grpo.py, or none, for what its method adds to a rollout.
+    """
+
+    def __init__(self, args: argparse.Namespace, inputs: "Inputs", splits: list[str], training: Flags) -> None:
         self._args = args
-        self._setup = setup
+        self._inputs = inputs
         self._engine_name = startup.choose_engine(args.engine, args.tensor_parallel, args.engine_kwargs)
-        template = setup.template
+        template = inputs.template
         options = DataOptions(
             weights=args.data_weights,
             reward_weights=args.reward_weights,
             skip_bad_rows=args.skip_bad_rows,
-            needs_reward=needs_reward,
+            needs_reward=training.get("advantage") != "none",
             check_row=lambda row: startup.refuse_rendered(template, row),
             check_takes_images=template.image_processor,
-            record=setup.data_record,
-            check_settings=[setup.model_folder, template.source, template.kwargs, args.raw_prompts],
+            record=inputs.data_record,
+            check_settings=[inputs.model_folder, template.source, template.kwargs, args.raw_prompts],
         )
         self.tasks = load_tasks(splits, args.env, args.env_kwargs, args.data, args.eval_data, options)
-        config = _config_of(args, setup.max_context_tokens)
-        info = GroupInfo(env_processes=args.env_processes, reward_weights=args.reward_weights)
+        config = _config_of(args, inputs.max_context_tokens)
+        last_step = training.get("steps", 0)
+        info = GroupInfo(env_processes=args.env_processes, last_step=last_step, reward_weights=args.reward_weights)
         self.rules = Rules(template, config, info, self._make_reward_model())
-        setup.ranks.on_main(lambda: startup.try_tasks(self.tasks, template, config))
-        self.has_images = any(setup.ranks.gather(template.has_met_images))
+        inputs.ranks.on_main(lambda: startup.try_tasks(self.tasks, template, config))
+        self.has_images = any(inputs.ranks.gather(template.has_met_images))
         if self.has_images and args.engine_kwargs.get("language_model_only"):
             raise UserError('the tasks have images, and --engine-kwargs has "language_model_only". Leave that out.')
+        self._teacher_folder = self._find_teacher(training) if training.get("teacher_coef") else None
+
+    @property
+    def has_teacher(self) -> bool:
+        return self._teacher_folder is not None
+
+    @property
+    def model_reader(self) -> str | None:
+        """What reads the starting model's weights here, whatever the policy's have become."""
+        return "the teacher of hints" if self.has_teacher and "teacher" not in self._inputs.models else None
+
+    def evaluation_hash(self) -> int | None:
+        if "eval" not in self.tasks:
+            return None
+        return content_hash([task.id for task in self.tasks["eval"].sample(self._args.eval_tasks)])
+
+    def prepare(self, policy: "Policy") -> "Teacher | None":
+        """Get the policy ready for the tasks' images, and load its teacher if it has one."""
+        from verbatim.training.hints import with_hint
+        from verbatim.training.teacher import Teacher
+
+        inputs = self._inputs
+        if self.has_images:
+            policy.prepare_for_images()
+        if self._teacher_folder is None:
+            return None
+        teacher = Teacher(replace(policy.config, folder=self._teacher_folder), inputs.ranks, policy.root.temperature)
+        teacher.accept_endings_of(inputs.model_folder, inputs.template)
+        if self.rules.has_hints:
+            teacher.with_hint = partial(
+                with_hint, template=inputs.template, max_context_tokens=inputs.max_context_tokens
+            )
+        return teacher
+
+    def rest(self) -> None:
+        """Leave the devices to the trainer."""
+        if self.rules.reward_model:
+            self.rules.reward_model.rest()
 
     @contextmanager
     def started(self, lora_rank: int = 0) -> Iterator["Sampler"]:
@@ -154,7 +201,7 @@ class Rollout:
         from verbatim.sampling.sampler import Sampler
 
         args = self._args
-        ranks = self._setup.ranks
+        ranks = self._inputs.ranks
         self._announce()
         engine = self._make_engine(lora_rank)
         with ExitStack() as stack:
@@ -170,13 +217,35 @@ class Rollout:
             ranks.gather(None)  # No rank may leave while another still talks to it.
             engine.close()
 
-    def evaluate(self, sampler: "Sampler") -> tuple[list[Episode], dict[str, float]]:
+    def evaluate(
+        self, sampler: "Sampler", handover: "Handover | None" = None
+    ) -> tuple[list[Episode], dict[str, float]]:
         """The same tasks and seeds each time, so that a change in reward comes from the weights."""
         args = self._args
         tasks = enumerate(self.tasks["eval"].sample(args.eval_tasks))
         groups = [Group(task, (args.seed, "eval", number), args.eval_samples, True) for number, task in tasks]
         episodes = sampler.play(groups)
-        return episodes, summarise_evaluation(episodes, args.eval_samples, args.eval_pass_reward)
+        self.rest()
+        metrics = summarise_evaluation(episodes, args.eval_samples, args.eval_pass_reward)
+        metrics |= handover.teacher_kl(episodes) if handover else {}
+        return episodes, metrics | self._inputs.data_record.labels()
+
+    def _find_teacher(self, training: Flags) -> Path | None:
+        """The folder of --teacher, or else of the starting model if the tasks have hints."""
+        from verbatim.training.teacher import check_teacher
+
+        inputs = self._inputs
+        rules = self.rules
+        rules.hint_column = training["teacher_hint"]
+        rules.has_hints = startup.has_hints(next(iter(self.tasks.values())), rules.hint_column, bool(self._args.env))
+        if name := training["teacher"]:
+            folder = inputs.fetch_model("teacher", name).folder
+            check_teacher(name, folder, inputs.template.tokenizer, inputs.max_context_tokens, self.has_images)
+            return folder
+        if not rules.has_hints:
+            return None
+        is_loaded = inputs.models["model"].name == training["model"]
+        return inputs.model_folder if is_loaded else inputs.fetch_model("teacher", training["model"]).folder
 
     async def _play_group(self, group: Group, sampler: "Sampler") -> list[Episode]:
         args = self._args
@@ -194,8 +263,8 @@ class Rollout:
 
         args = self._args
         config = EngineConfig(
-            model=self._setup.model_folder,
-            dtype=self._setup.dtype,
+            model=self._inputs.model_folder,
+            dtype=self._inputs.dtype,
             max_context_tokens=self.rules.config.max_context_tokens,
             stop_ids=self.rules.template.stop_ids,
             stop_strings=args.stop,
@@ -207,7 +276,7 @@ class Rollout:
             lora_rank=lora_rank,
         )
         engine_class = VllmEngine if self._engine_name == "vllm" else TransformersEngine
-        return engine_class(config, self._setup.ranks)
+        return engine_class(config, self._inputs.ranks)
 
     def _make_reward_model(self) -> "RewardModel | None":
         args = self._args
@@ -215,26 +284,26 @@ class Rollout:
             return None
         from verbatim.sampling.reward_model import Colocated, Pool
 
-        setup = self._setup
+        inputs = self._inputs
         urls = args.reward_model_url
-        folder = setup.fetch_model("reward_model", args.reward_model, weights=not urls).folder
+        folder = inputs.fetch_model("reward_model", args.reward_model, weights=not urls).folder
         if urls:
             return Pool(args.reward_model, folder, args.reward_model_weight, urls, args.reward_model_timeout)
-        return Colocated(args.reward_model, folder, args.reward_model_weight, setup.dtype, setup.ranks.device)
+        return Colocated(args.reward_model, folder, args.reward_model_weight, inputs.dtype, inputs.ranks.device)
 
     def _announce(self) -> None:
         """Say what is about to be sampled, and what about it may surprise."""
         args = self._args
-        setup = self._setup
-        dtype = str(setup.dtype).removeprefix("torch.")
-        devices = f"{setup.ranks.count} x {setup.ranks.device.type}"
+        inputs = self._inputs
+        dtype = str(inputs.dtype).removeprefix("torch.")
+        devices = f"{inputs.ranks.count} x {inputs.ranks.device.type}"
         counts = " and ".join(f"{len(tasks):,} {split}" for split, tasks in self.tasks.items())
         say(f"{args.model} in {dtype} on {devices}, {self._engine_name} engine, {counts} tasks")
-        notes = list(setup.data_record.notes)
+        notes = list(inputs.data_record.notes)
         if args.engine == "auto" and self._engine_name != "vllm":
             notes.append("vLLM is not installed, so the slower transformers engine samples.")
         notes += startup.notes_on_data(self.tasks, args.env, args.data, args.eval_data)
-        notes += startup.notes_on_template(setup.template, self.rules.config)
+        notes += startup.notes_on_template(inputs.template, self.rules.config)
         for note in notes:
             say(f"note: {note}")
 
@@ -257,72 +326,62 @@ def _config_of(args: argparse.Namespace, max_context_tokens: int) -> RolloutConf
 
 # ---- The script ----
 
+_TEMPLATE_FLAGS = {"chat_template_kwargs", "tool_format", "processor_kwargs", "raw_prompts"}
+
 
 # fmt: off
-def _parse(argv: list[str] | None) -> argparse.Namespace:
+def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, Record | None]:
+    """The flags, and the record of --run as of the step that is scored."""
     parser = shared_flags.make_parser(__doc__)
     shared_flags.add_model_flags(parser)
     shared_flags.add_template_flags(parser)
     shared_flags.add_rollout_flags(parser)
     add = parser.add_argument_group("run").add_argument
-    add("--run", metavar="FOLDER",
+    add("--run", kind=Kind.ONE_START, metavar="FOLDER",
         help="Take this run's flags as the defaults, and its newest weights unless --model names others. "
              "--model may be a checkpoint.")
-    add("--out", metavar="FOLDER", help="Also write the metrics and the episodes to this folder.")
+    add("--out", kind=Kind.ONE_START, metavar="FOLDER", help="Also write the metrics and the episodes to this folder.")
     add("--seed", type=shared_flags.COUNT_OR_ZERO, default=0, help="The seed for sampling.")
-    add("--log-episodes", type=shared_flags.COUNT_OR_ALL, default=-1,
+    add("--log-episodes", kind=Kind.FREE, type=shared_flags.COUNT_OR_ALL, default=-1,
         help="How many episodes to write to --out. -1 writes all.")
-    add("--show-episodes", type=shared_flags.COUNT_OR_ALL, default=2,
+    add("--show-episodes", kind=Kind.ONE_START, type=shared_flags.COUNT_OR_ALL, default=2,
         help="How many episodes to print, each of another task. -1 prints all.")
-    add("--play", action="store_true",
+    add("--play", kind=Kind.ONE_START, action="store_true",
         help="Type the replies yourself, and see the env's observations and rewards. No model is loaded.")
-    add("--wandb-project", help="Also log to this project of Weights & Biases.")
+    add("--wandb-project", kind=Kind.FREE, help="Also log to this project of Weights & Biases.")
     args = parser.parse_args(argv)
-    if args.run:
-        _take_flags_of_run(parser, args)
-        args = parser.parse_args(argv)
+    run = _inherit_flags(args)
     shared_flags.check_rollout_flags(args)
     if args.play and (args.out or args.wandb_project or args.reward_model):
         parser.error("--play logs nothing and loads no model, so it takes no --out, --wandb-project or --reward-model")
-    return args
+    return args, run
 # fmt: on
 
 
-def _take_flags_of_run(parser: shared_flags.Parser, given: argparse.Namespace) -> None:
-    run = Path(given.run)
-    config = read_config(run)
-    checkpoints = files_by_step(run / "checkpoints", "step")
-    model = given.model
-    if "model" not in given.given:
-        saved = [run / "model", *checkpoints.values()]  # A run that was extended may have got beyond its export.
-        model = next((str(path) for path in reversed(saved) if path.exists()), config["flags"]["model"])
-    flags = config["flags"]
-    if is_checkpoint(model) and run_and_step_of(model)[0] == run.resolve():
-        flags = flags_at(config, run_and_step_of(model)[1])
-    left_out = ["wandb_project", "log_episodes", "tensor_parallel", "gpu_memory_fraction"]
-    if "data" in given.given:
+def _inherit_flags(args: argparse.Namespace) -> Record | None:
+    """Take the flags of --run. A checkpoint without it brings only those of its template."""
+    own_record = record_of_checkpoint(args.model)[0] if is_checkpoint(args.model) else None
+    if not args.run:
+        if own_record:
+            flags = resume.flags_to_inherit(args, own_record, is_whole=False)
+            resume.inherit(args, own_record, {name: flags[name] for name in flags.keys() & _TEMPLATE_FLAGS})
+        return None
+    run = Record.read(Path(args.run).resolve())
+    if "model" not in args.given:
+        saved = [run.folder / "model", *run.checkpoints.values()]  # A run that was extended may be beyond its export.
+        args.model = next((os.path.relpath(path) for path in reversed(saved) if path.exists()), run.flags["model"])
+    elif own_record and own_record.folder == run.folder:
+        run = own_record
+    left_out = ["model", "wandb_project", "log_episodes", "tensor_parallel", "gpu_memory_fraction"]
+    if "data" in args.given:
         left_out.append("eval_data")  # It would be scored in place of the tasks that were asked for.
-    if given.play:
+    if args.play:
         left_out += ["reward_model", "reward_model_url"]
-    take_as_defaults(parser, given, flags | {"model": model}, but=left_out)
-    if not given.play:
-        say(f"scoring {model} with the flags of {run}")
-
-
-@contextmanager
-def _exported(model: str, ranks: "Ranks") -> Iterator[str]:
-    """The model as an engine can load it. A checkpoint is exported to a temporary folder."""
-    if not is_checkpoint(model):
-        yield model
-        return
-    import torch
-
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(ranks.gather(scratch)[0], "model")
-        export_checkpoint(Path(model), folder)
-        gc.collect()
-        torch.cuda.empty_cache()
-        yield str(folder)
+    flags = resume.flags_to_inherit(args, run, is_whole=False)
+    resume.inherit(args, run, {name: value for name, value in flags.items() if name not in left_out})
+    if not args.play:
+        say(f"scoring {args.model}")
+    return run
 
 
 def _play_by_hand(args: argparse.Namespace) -> None:
@@ -345,41 +404,107 @@ def _play_by_hand(args: argparse.Namespace) -> None:
 
 @remembering_start_folder()
 def main(argv: list[str] | None = None) -> None:
-    args = _parse(argv)
+    args, run = _parse(argv)
     quiet_libraries()
     if args.play:
         return _play_by_hand(args)
     from verbatim.hardware import keep_freed_memory
     from verbatim.ranks import Ranks
+    from verbatim.run.folder import RunFolder
+    from verbatim.run.log import RunLog
 
     keep_freed_memory()
     ranks = Ranks(args.tensor_parallel)
-    with _exported(args.model, ranks) as model:
-        _evaluate(args, model, ranks)
-
-
-def _evaluate(args: argparse.Namespace, model: str, ranks: "Ranks") -> None:
-    from verbatim.run.log import RunLog
-    from verbatim.run.setup import Setup
-
-    setup = Setup(args, ranks, model, ChatTemplate)
-    rollout = Rollout(args, setup, ["eval"])
-    setup.template.now = ranks.gather(setup.template.now)[0]
-    folder = None
-    if args.out or args.wandb_project:
-        folder = setup.claim_folder("rollout")
-
-    with RunLog(folder, ranks, 0, args.log_episodes, args.wandb_project) as log, rollout.started() as sampler:
-        episodes, metrics = rollout.evaluate(sampler)
-        shown = episodes
-        if args.show_episodes >= 0:
-            shown = episodes[:: args.eval_samples][: args.show_episodes]
+    with ExitStack() as stack:
+        folder = None
+        if args.out or args.wandb_project:
+            folder = RunFolder(args, ranks, "rollout", why_fixed=lambda name, saved: None)
+            stack.callback(folder.release)
+        scoring = _Scoring(args, run, ranks)
+        if folder:
+            folder.claim(scoring.inputs, readers={}, evaluation=None)
+        log = stack.enter_context(RunLog(folder, ranks, 0, args.log_episodes, args.wandb_project))
+        episodes, metrics = scoring.evaluate(stack)
+        shown = episodes if args.show_episodes < 0 else episodes[:: args.eval_samples][: args.show_episodes]
         for episode in shown:
             say(f"\n{episode.env}, task {episode.group}: reward {episode.reward:g} ({episode.stop_reason})")
             say(f"{episode.transcript()}\n")
         log.step(0, metrics, eval_episodes=episodes)
         for name, value in metrics.items():
             say(f"  {name:<36}{value:.4g}")
+
+
+class _Scoring:
+    """The evaluation of --model. With the record of a `run`, it is the one that the run itself would make."""
+
+    def __init__(self, args: argparse.Namespace, run: Record | None, ranks: "Ranks") -> None:
+        from verbatim.run.inputs import Inputs
+
+        self._args = args
+        self._path = Path(args.model).resolve()
+        self._origin, self._step = _origin_of(self._path, run)
+        origin = self._origin
+        # The weights come from their own run, and all else from --run. Mostly those are the same.
+        saved = run or origin
+        if saved and origin:
+            flags = saved.flags | {"model": origin.flags["model"]}
+            saved = replace(
+                saved, flags=flags, revisions=saved.revisions | {"model": origin.revisions.get("model", {})}
+            )
+        self.inputs = inputs = Inputs(args, ranks, ChatTemplate, saved, origin.flags["model"] if origin else args.model)
+        if saved and "chat_template" not in args.given - args.inherited:
+            inputs.use_template_of(saved)
+        inputs.template.now = datetime.fromisoformat(saved.started) if saved else ranks.on_main(datetime.now)
+        inputs.data_record.repeats_evaluation = bool(run) and not (args.given - args.inherited) & {"data", "eval_data"}
+        if origin:
+            inputs.data_record.add_inherited(trained_questions(origin.folder))
+
+        self._rollout = None
+        if run and run.trainer == "train_sft" and not args.env:
+            as_sft = argparse.Namespace(**run.flags | vars(args) | {"eval_every": 1})
+            _, self._sets = load_conversations(as_sft, inputs.template, inputs.max_context_tokens, inputs.data_record)
+        else:
+            self._rollout = Rollout(args, inputs, ["eval"], run.flags if run and run.trainer == "train_grpo" else {})
+        if origin:
+            reader = self._rollout and self._rollout.model_reader
+            inputs.checked_revision("model", "the LoRA adapter" if origin.flags["lora_rank"] else reader or None)
+
+    def evaluate(self, stack: ExitStack) -> tuple[list[Episode], dict[str, float]]:
+        from verbatim.run.handover import Handover
+
+        rollout = self._rollout
+        if rollout is None:
+            return [], held_out_loss(self._load_policy(1.0), self._sets) | self.inputs.data_record.labels()
+        sampler = stack.enter_context(rollout.started(self._origin.flags["lora_rank"] if self._origin else 0))
+        if not (self._origin or rollout.has_teacher):
+            return rollout.evaluate(sampler)
+        sampler.engine.sleep()
+        policy = self._load_policy(self._args.temperature or 1.0)
+        teacher = rollout.prepare(policy)
+        handover = Handover(sampler.engine, policy, [policy, teacher] if teacher else [policy], self.inputs.dtype)
+        handover.to_engine(self._step)
+        return rollout.evaluate(sampler, handover)
+
+    def _load_policy(self, temperature: float) -> "Policy":
+        from verbatim.training.policy import Policy
+        from verbatim.training.sharding import ModelConfig
+
+        inputs = self.inputs
+        config = ModelConfig(
+            inputs.model_folder, inputs.dtype, offload=True, processor_kwargs=self._args.processor_kwargs
+        )
+        if self._origin:
+            return load_policy(self._path, self._origin, config, inputs.ranks, temperature)
+        return Policy(config, inputs.ranks, temperature, frozen=True)
+
+
+def _origin_of(path: Path, run: Record | None) -> tuple[Record | None, int]:
+    """The run and the step of weights that need the run's starting model: a checkpoint, or an unmerged adapter."""
+    if is_checkpoint(path):
+        return record_of_checkpoint(path)
+    if run and run.flags.get("lora_rank") and path == (run.folder / "model").resolve():
+        return run, run.flags["steps"]
+    return None, 0
 
 
 def cli() -> None:

@@ -14,28 +14,27 @@ A step plays a group of episodes for each of its tasks. By default it then maxim
     KL  an estimate of the divergence from the starting model
 
 docs/forking.md shows how to change it, and how to write a loop of your own on `Run`.
-The same command with the same --out resumes a run.
+The same --out resumes a run, and its flags are then the defaults.
 An error, Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 all save the last finished step first.
 """
 
 import argparse
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from chat_template import ChatTemplate
-from checkpoint import TrainingRun
+from checkpoint import Checkpoints
 from episode import Episode
 from rollout import Rollout
 from verbatim.console import say
-from verbatim.loading import remembering_start_folder
 from verbatim.model_files import quiet_libraries
-from verbatim.run import shared_flags, startup
-from verbatim.run.branches import flags_of_branch, logged_tokens, start_branch, take_as_defaults
+from verbatim.run import resume, shared_flags
 from verbatim.run.metrics import CacheWatch, TieWatch, grouped, is_tied, summarise
+from verbatim.run.record import Record
 from verbatim.run.shared_flags import (
     COUNT,
     COUNT_OR_ALL,
@@ -43,19 +42,22 @@ from verbatim.run.shared_flags import (
     FRACTION,
     NOT_NEGATIVE,
     POSITIVE,
+    Kind,
     Parser,
     bounded,
 )
-from verbatim.user_error import UserError, run_script
+from verbatim.user_error import RolloutFailed, Stopped, UserError, run_script
 
 # What needs torch is imported inside the functions, so that --help answers at once.
 if TYPE_CHECKING:
     from torch import Tensor
 
     from update import Objective
+    from verbatim.ranks import Ranks
     from verbatim.run.draws import Draws
-    from verbatim.run.setup import Setup
-    from verbatim.training.policy import Critic, Policy, ShardedModel
+    from verbatim.run.inputs import Inputs
+    from verbatim.training.policy import Critic, Policy
+    from verbatim.training.sharding import ModelConfig
     from verbatim.training.teacher import Teacher
     from verbatim.training.token_batch import TokenBatch
 
@@ -132,14 +134,14 @@ def add_algorithm_flags(parser: Parser) -> None:
     add("--max-staleness", type=COUNT_OR_ZERO, default=0,
         help="Above 0, more groups are in flight than a step needs, and slow ones carry over to later steps. "
              "The oldest token that is trained was then sampled at most this many updates ago.")
-    add("--max-logprob-gap", type=POSITIVE,
+    add("--max-logprob-gap", kind=Kind.FREE, type=POSITIVE,
         help="Stop if the trainer's log-probs differ from the engine's by more than this on average. "
              "If not given, it is 0.15 in bf16 and 0.01 in fp32.")
 
     add = parser.add_argument_group("distillation").add_argument
-    add("--teacher", metavar="MODEL",
+    add("--teacher", kind=Kind.BOTH, metavar="MODEL",
         help="A model with the same tokenizer. Each token's advantage gains its log-prob less the policy's.")
-    add("--teacher-hint", metavar="COLUMN",
+    add("--teacher-hint", kind=Kind.BOTH, metavar="COLUMN",
         help="A column of the tasks that only the teacher sees, such as a worked solution. "
              "Without --teacher, the starting model teaches.")
     add("--teacher-coef", type=NOT_NEGATIVE, default=1.0,
@@ -167,13 +169,15 @@ def parse(description: str | None = None, argv: list[str] | None = None) -> argp
     shared_flags.add_optimizer_flags(parser, lr=1e-6)
     _add_run_flags(parser)
 
-    given = parser.parse_args(argv)
-    parser.set_defaults(**PRESETS[given.algo])
-    if given.correction == "sequence":
+    typed = parser.parse_args(argv)
+    saved = resume.saved_run(typed.out, typed.from_checkpoint, "train_grpo")
+    inherited = _flags_to_inherit(typed, saved) if saved else {}
+    parser.set_defaults(**PRESETS[inherited.get("algo", typed.algo)])
+    if inherited.get("correction", typed.correction) == "sequence":
         parser.set_defaults(correction_cap=_SEQUENCE_CAP)
-    if given.from_checkpoint:
-        _take_flags_of_branch(parser, given)
     args = parser.parse_args(argv)
+    if saved:
+        resume.inherit(args, saved, inherited)
     shared_flags.check_rollout_flags(args)
     shared_flags.check_run_flags(args)
     _check_names(args)
@@ -182,32 +186,33 @@ def parse(description: str | None = None, argv: list[str] | None = None) -> argp
     return args
 
 
-def _take_flags_of_branch(parser: Parser, given: argparse.Namespace) -> None:
-    """The checkpoint's flags become the defaults, but for those that a new --algo or --correction sets anew."""
-    saved = flags_of_branch(given.from_checkpoint, given.out)
+def _flags_to_inherit(typed: argparse.Namespace, saved: Record) -> dict[str, Any]:
+    """The saved run's flags, but for those that a new --algo or --correction sets anew."""
+    is_whole = bool(typed.given & {"env", "data"}) and not typed.from_checkpoint
+    flags = resume.flags_to_inherit(typed, saved, is_whole)
     set_anew: set[str] = set()
-    if "algo" in given.given and given.algo != saved["algo"]:
-        set_anew.update(PRESETS[given.algo], PRESETS.get(saved["algo"], ()))
-    if "correction" in given.given and given.correction != saved["correction"]:
+    if flags.get("algo", typed.algo) != saved.flags["algo"]:
+        set_anew.update(PRESETS[typed.algo], PRESETS.get(saved.flags["algo"], ()))
+    if flags.get("correction", typed.correction) != saved.flags["correction"]:
         set_anew.add("correction_cap")
-    take_as_defaults(parser, given, saved, but=set_anew)
+    return {name: value for name, value in flags.items() if name not in set_anew}
 
 
 def _add_run_flags(parser: Parser) -> None:
     add = shared_flags.add_run_flags(parser)
-    add("--max-sampled-tokens", type=COUNT, metavar="N",
+    add("--max-sampled-tokens", kind=Kind.LENGTH, type=COUNT, metavar="N",
         help="End after the step in which training has sampled this many tokens in all, unless --steps comes first.")
-    add("--from-checkpoint", metavar="PATH",
+    add("--from-checkpoint", kind=Kind.ONE_START, metavar="PATH",
         help="Start a new --out from this checkpoint's weights, optimizer and step. Its run's flags are the defaults.")
-    add("--log-episodes", type=COUNT_OR_ALL, default=32,
+    add("--log-episodes", kind=Kind.FREE, type=COUNT_OR_ALL, default=32,
         help="How many episodes to write for each step and each evaluation: the worst, the best, and a spread over "
              "the tasks. -1 writes all.")
-    add("--offload", action="store_true",
+    add("--offload", kind=Kind.MEMORY, action="store_true",
         help="Keep the trainer's weights and optimizer state on the host while the engine samples.")
-    add("--max-step-attempts", type=COUNT, default=5,
+    add("--max-step-attempts", kind=Kind.FREE, type=COUNT, default=5,
         help="A step is tried again with other tasks if over half of its episodes fail. The run stops after this "
              "many failures in a row, or at once if its very first step fails.")
-    add("--step-retry-seconds", type=NOT_NEGATIVE, default=5.0, metavar="SECONDS",
+    add("--step-retry-seconds", kind=Kind.FREE, type=NOT_NEGATIVE, default=5.0, metavar="SECONDS",
         help="The wait before the second attempt. It doubles for each further one, up to ten minutes.")
 # fmt: on
 
@@ -215,8 +220,8 @@ def _add_run_flags(parser: Parser) -> None:
 # ---- The loop ----
 
 
-def train(args: argparse.Namespace) -> int:
-    """Run or resume the training that the flags describe. Returns the exit status."""
+def train(args: argparse.Namespace) -> None:
+    """Run or resume the training that the flags describe."""
     with Run(args) as run:
         for _step in run.steps:
             episodes = run.sample()  # The engine has the GPU.
@@ -224,7 +229,6 @@ def train(args: argparse.Namespace) -> int:
             run.sync()
             run.finish(metrics)  # Evaluate, log and save.
             del episodes  # Their memory is needed for the next step's.
-    return run.exit_status
 
 
 def roll_out(
@@ -354,6 +358,7 @@ def _episodes_in_loss(batch: "TokenBatch", overlong_filter: bool) -> "Tensor":
 
 _IN_FLIGHT = "partial_rollouts"  # A checkpoint's note of the groups that were in flight.
 _SAMPLED = "sampled_tokens"  # Its note of how many tokens training has sampled in all.
+_MAX_RETRY_SECONDS = 600
 
 
 class Run:
@@ -365,26 +370,37 @@ class Run:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        self.exit_status = 0
+        self._ties = TieWatch()
+        self._cache = CacheWatch()
         self._sampled: list[Episode] = []
         self._due = "with Run(args) as run"  # what must come next
 
     def __enter__(self) -> "Run":
         self._check_due("with Run(args) as run")
-        self._lifetime = self._started()
-        self._lifetime.__enter__()
+        if self.args.plan:
+            raise UserError("--plan trains nothing. Pass it to train_grpo.py itself.")
+        quiet_libraries()
+        from advantages import NEED_CRITIC
+        from verbatim.run.training import Training
+
+        with ExitStack() as stack:
+            self._training = stack.enter_context(
+                Training(self.args, "train_grpo", ChatTemplate, Checkpoints, NEED_CRITIC)
+            )
+            self._start()
+            stack.pop_all()
         self._due = "for step in run.steps"
         return self
 
-    def __exit__(self, *error: Any) -> bool | None:
+    def __exit__(self, *error: Any) -> bool:
         self._due = "with Run(args) as run"
-        return self._lifetime.__exit__(*error)
+        return self._training.__exit__(*error)
 
     @property
     def steps(self) -> Iterator[int]:
         """The numbers of the steps that remain. It ends early after a signal."""
         self._check_due("for step in run.steps")
-        for step in self._steps:
+        for step in self._training.steps():
             self._due = "run.sample()"
             yield step
             self._check_due("for step in run.steps")
@@ -393,12 +409,12 @@ class Run:
         """Play the step's groups. Returns the episodes to train on, the same on every rank."""
         self._check_due("run.sample()")
         args = self.args
-        attempt = partial(roll_out, self._draws, self._steps.done + 1, args.prompts_per_step, args.max_refills)
+        attempt = partial(roll_out, self._draws, self._training.done + 1, args.prompts_per_step, args.max_refills)
         idle_before = self._sampler.idle_seconds
         self._sampler.engine.take_cache_counts()  # Those of an evaluation do not count.
-        with self._steps.timed("rollout"):
-            self._sampled, episodes = self._steps.retrying(attempt, args.max_step_attempts, args.step_retry_seconds)
-        self._steps.note_engine_idle(self._sampler.idle_seconds - idle_before)
+        with self._training.timed("rollout"):
+            self._sampled, episodes = self._retrying(attempt)
+        self._training.metrics["time/engine_idle"] = self._sampler.idle_seconds - idle_before
         self._due = "run.learn(episodes)"
         return episodes
 
@@ -408,25 +424,27 @@ class Run:
 
         self._check_due("run.learn(episodes)")
         args = self.args
+        training = self._training
         episodes = list(episodes)
-        check_episodes(episodes, self._setup.ranks)
-        step = self._steps.done + 1
+        check_episodes(episodes, training.ranks)
+        step = training.done + 1
         metrics: dict[str, float] = {}
-        with self._steps.timed("update"):
-            self._to_trainer()
+        with training.timed("update"):
+            self._rollout.rest()
+            self._handover.to_trainer()
             if episodes:
                 check_versions(episodes, step - 1, args.max_staleness)
                 models = (self.policy, self.critic, self.reference, self.teacher)
                 metrics = learn(args, step, episodes, self.objective, *models)
         cache_use = self._cache.metrics(self._sampled, *self._sampler.engine.take_cache_counts())
         metrics = summarise(self._sampled) | cache_use | metrics
-        self._notes[_SAMPLED] += metrics["tokens/sampled"]
-        metrics["tokens/sampled_total"] = self._notes[_SAMPLED]
-        self._steps.learned(step, metrics, self._sampled)
-        self._end_at_budget()
-        self._sampled = []
+        notes = training.checkpoints.notes
+        notes[_SAMPLED] = metrics["tokens/sampled_total"] = notes.get(_SAMPLED, 0) + metrics["tokens/sampled"]
         if args.max_staleness:
-            self._notes[_IN_FLIGHT] = self._draws.state()
+            notes[_IN_FLIGHT] = self._draws.state()
+        training.learned(metrics, self._sampled)
+        self._sampled = []
+        self._end_at_budget()
         if args.group_size > 1 and args.advantage != "none":
             self._ties.note(metrics)
         self._due = "run.sync()"
@@ -435,22 +453,77 @@ class Run:
     def sync(self) -> None:
         """Give the engine the policy's weights, and check that they have arrived."""
         self._check_due("run.sync()")
-        with self._steps.timed("sync"):
-            self._handover.to_engine(self._steps.done)
+        with self._training.timed("sync"):
+            self._handover.to_engine(self._training.done)
         self._due = "run.finish(metrics)"
 
     def finish(self, metrics: dict[str, float]) -> None:
         """Evaluate if that is due, log `metrics`, and save if that is due."""
         self._check_due("run.finish(metrics)")
-        self._steps.finish(metrics)
+        self._training.finish(metrics)
         self._due = "for step in run.steps"
 
+    def _start(self) -> None:
+        """Check all that can be checked without weights, and then load the engine, the models and any checkpoint."""
+        from update import make_optimizer
+        from verbatim.run.draws import Draws
+        from verbatim.run.handover import Handover
+
+        args = self.args
+        training = self._training
+        inputs = training.inputs
+        self.template = inputs.template
+        self._rollout = rollout = _checked_rollout(args, inputs)
+        config = replace(inputs.model_config(make_optimizer), offload=args.offload)
+        model_reader = "the KL's reference" if args.kl_coef else rollout.model_reader
+        training.claim(model_reader, rollout.evaluation_hash())
+
+        # Start vLLM before the trainer: it sizes its cache from the GPU memory that is free.
+        self._sampler = sampler = training.stack.enter_context(rollout.started(args.lora_rank))
+        sampler.engine.sleep()
+        self.objective = make_objective(args, inputs)
+        self.policy, self.critic, self.reference = load_models(args, config, inputs.ranks)
+        self.teacher = rollout.prepare(self.policy)
+        models = [model for model in (self.policy, self.critic, self.reference, self.teacher) if model]
+        self._handover = Handover(sampler.engine, self.policy, models, inputs.dtype)
+        trained = {"policy": self.policy, "critic": self.critic} if self.critic else {"policy": self.policy}
+        training.resume(trained, partial(rollout.evaluate, sampler, self._handover), args.log_episodes)
+
+        sizes = (args.prompts_per_step, args.group_size, args.max_staleness, args.steps)
+        self._draws = Draws(sampler, rollout.tasks["train"], args.seed, *sizes)
+        if _IN_FLIGHT in training.checkpoints.notes:
+            self._draws.restore(training.checkpoints.notes[_IN_FLIGHT])
+        self._end_at_budget()
+        if training.done == training.last_step < args.steps:
+            say(f"warning: --max-sampled-tokens {args.max_sampled_tokens} leaves no step to take. Raise it to go on.")
+        self._handover.to_engine(training.done)
+
+    def _retrying(self, attempt: Callable[[int], Any]) -> Any:
+        """Call `attempt` with its number, from 0, until most of its episodes hold up. The wait doubles each time."""
+        training = self._training
+        most = self.args.max_step_attempts
+        seconds = self.args.step_retry_seconds
+        for failures in count(1):
+            try:
+                return attempt(failures - 1)
+            except RolloutFailed as error:
+                # If the very first step fails, the cause is most likely a mistake, and someone is watching.
+                if training.done == 0 or failures == most:
+                    raise
+                say(f"warning: attempt {failures} of {most} at step {training.done + 1} failed. {error}")
+            training.metrics["episode/retried_steps"] = failures
+            training.save()
+            say(f"trying again in {seconds:g} s")
+            training.wait(seconds)
+            seconds = max(seconds, min(2 * seconds, _MAX_RETRY_SECONDS))
+
     def _end_at_budget(self) -> None:
+        training = self._training
         budget = self.args.max_sampled_tokens
-        sampled = self._notes[_SAMPLED]
+        sampled = training.checkpoints.notes.get(_SAMPLED, 0)
         if budget and sampled >= budget:
-            self._steps.end_here()
-        elif budget and self._steps.done == self.args.steps:
+            training.last_step = training.done
+        elif budget and training.done == self.args.steps:
             say(f"warning: --steps ends the run at {sampled:,} tokens, short of --max-sampled-tokens {budget:,}.")
 
     def _check_due(self, call: str) -> None:
@@ -460,104 +533,13 @@ class Run:
                 "sample, learn, sync and finish, once and in that order. To train on nothing, call run.learn([])."
             )
 
-    @contextmanager
-    def _started(self) -> Iterator[None]:
-        quiet_libraries()
-        from advantages import NEED_CRITIC
-        from verbatim.hardware import keep_freed_memory
-        from verbatim.ranks import Ranks
-        from verbatim.run.draws import Draws
-        from verbatim.run.plan import settle_memory_flags
-        from verbatim.run.setup import Setup
 
-        args = self.args
-        keep_freed_memory()
-        if args.plan:
-            raise UserError("--plan trains nothing. Pass it to train_grpo.py itself.")
-        self._ties = TieWatch()
-        self._cache = CacheWatch()
-        with remembering_start_folder():
-            settle_memory_flags(args, Ranks(), has_critic=args.advantage in NEED_CRITIC)
-            ranks = Ranks(args.tensor_parallel)
-            if args.from_checkpoint:
-                ranks.on_main(partial(start_branch, args.from_checkpoint, Path(args.out)))
-            self._setup = Setup(args, ranks, args.model, ChatTemplate, args.sequence_parallel)
-            self.template = self._setup.template
-            self._rollout = _checked_rollout(args, self._setup)
-
-            with TrainingRun(self._setup, "train_grpo", NEED_CRITIC) as files:
-                self.template.now = files.folder.started
-                # Start vLLM before the trainer: it sizes its cache from the GPU memory that is free.
-                with self._rollout.started(args.lora_rank) as self._sampler:
-                    self._sampler.engine.sleep()
-                    trained = self._load_models()
-                    tasks = self._rollout.tasks["train"]
-                    sizes = (args.prompts_per_step, args.group_size, args.max_staleness, args.steps)
-                    self._draws = Draws(self._sampler, tasks, args.seed, *sizes)
-                    with files.resumed(trained, self._evaluate, args.log_episodes) as self._steps:
-                        self._notes = files.checkpoints.notes
-                        if _SAMPLED not in self._notes:
-                            self._notes[_SAMPLED] = ranks.on_main(partial(logged_tokens, files.folder.path, files.done))
-                        self._end_at_budget()
-                        if args.max_staleness and _IN_FLIGHT in self._notes:
-                            self._draws.restore(self._notes[_IN_FLIGHT])
-                        self._handover.to_engine(self._steps.done)
-                        yield
-        self.exit_status = files.exit_status
-
-    def _load_models(self) -> dict[str, "ShardedModel"]:
-        """Returns those that are trained, by their names in a checkpoint."""
-        from verbatim.run.handover import Handover
-        from verbatim.training.hints import with_hint
-        from verbatim.training.teacher import Teacher
-
-        setup = self._setup
-        has_hints = self._rollout.rules.has_hints
-        self.objective = make_objective(self.args, setup)
-        self.policy, self.critic, self.reference = load_models(self.args, setup, self._rollout.has_images)
-        self.teacher = None
-        if self.args.teacher or has_hints:
-            folder = setup.models["teacher" if self.args.teacher else "model"].folder
-            self.teacher = Teacher(replace(self.policy.config, folder=folder), setup.ranks, self.args.temperature)
-            self.teacher.accept_endings_of(setup.model_folder, setup.template)
-        if self.teacher and has_hints:
-            limit = setup.max_context_tokens
-            self.teacher.with_hint = partial(with_hint, template=setup.template, max_context_tokens=limit)
-        models = [model for model in (self.policy, self.critic, self.reference, self.teacher) if model]
-        self._handover = Handover(self._sampler.engine, self.policy, models, setup.dtype)
-        return {"policy": self.policy, "critic": self.critic} if self.critic else {"policy": self.policy}
-
-    def _to_trainer(self) -> None:
-        if self._rollout.rules.reward_model:
-            self._rollout.rules.reward_model.rest()
-        self._handover.to_trainer()
-
-    def _evaluate(self) -> tuple[list[Episode], dict[str, float]]:
-        episodes, metrics = self._rollout.evaluate(self._sampler)
-        usable = [episode for episode in episodes if episode.usable]
-        if self.teacher and usable:
-            self._to_trainer()
-            metrics["eval/teacher_kl"] = self.teacher.kl_from(self.policy, usable)
-            self._handover.to_engine(self._sampler.engine.version)
-        return episodes, metrics
-
-
-def _checked_rollout(args: argparse.Namespace, setup: "Setup") -> Rollout:
+def _checked_rollout(args: argparse.Namespace, inputs: "Inputs") -> Rollout:
     """The tasks and their rules, with the checks of a teacher and of hints, which need the env."""
-    from verbatim.training.teacher import check_teacher
-
     splits = ["train", "eval"] if args.eval_every else ["train"]
-    rollout = Rollout(args, setup, splits, needs_reward=args.advantage != "none")
-    rules = rollout.rules
-    rules.info.last_step = args.steps
-    rules.hint_column = args.teacher_hint
-    if args.teacher_coef:
-        rules.has_hints = startup.has_hints(rollout.tasks["train"], args.teacher_hint, has_one_env=bool(args.env))
-    _check_teaching(args, rules.has_hints)
-    if args.teacher:
-        folder = setup.fetch_model("teacher", args.teacher).folder
-        check_teacher(args.teacher, folder, setup.template.tokenizer, setup.max_context_tokens, rollout.has_images)
-    engines = setup.ranks.engine_count
+    rollout = Rollout(args, inputs, splits, vars(args))
+    _check_teaching(args, rollout.rules.has_hints)
+    engines = inputs.ranks.engine_count
     if args.prompts_per_step < engines:
         say(
             f"note: a group stays on one engine, so {engines - args.prompts_per_step} of {engines} engines will idle. "
@@ -567,37 +549,33 @@ def _checked_rollout(args: argparse.Namespace, setup: "Setup") -> Rollout:
 
 
 def load_models(
-    args: argparse.Namespace, setup: "Setup", has_images: bool
+    args: argparse.Namespace, config: "ModelConfig", ranks: "Ranks"
 ) -> tuple["Policy", "Critic | None", "Policy | None"]:
     """The policy, and the critic and the reference if the flags call for them."""
     from advantages import NEED_CRITIC
-    from update import make_optimizer
     from verbatim.training.policy import Critic, Policy
 
-    config = replace(setup.model_config(make_optimizer), offload=args.offload)
-    policy = Policy(config, setup.ranks, args.temperature, args.lora_rank, args.lora_alpha, args.seed)
-    if has_images:
-        policy.prepare_for_images()
+    policy = Policy(config, ranks, args.temperature, args.lora_rank, args.lora_alpha, args.seed)
     critic = None
     if args.advantage in NEED_CRITIC:
-        critic = Critic(config, setup.ranks)
+        critic = Critic(config, ranks)
     reference = None
     if args.kl_coef and not args.lora_rank:
-        reference = Policy(config, setup.ranks, args.temperature, frozen=True)
+        reference = Policy(config, ranks, args.temperature, frozen=True)
     return policy, critic, reference
 
 
-def make_objective(args: argparse.Namespace, setup: "Setup") -> "Objective":
+def make_objective(args: argparse.Namespace, inputs: "Inputs") -> "Objective":
     """The loss's settings, from the flags."""
     from losses import Clip
     from update import Objective
 
-    usual_gap_limit = 0.01 if setup.dtype.itemsize == 4 else 0.15
+    usual_gap_limit = 0.01 if inputs.dtype.itemsize == 4 else 0.15
     return Objective(
         loss=args.loss,
         clip=Clip(args.clip_low, args.clip_high, args.dual_clip),
         average=args.loss_average,
-        max_episode_tokens=min(args.max_turns * args.max_turn_tokens, setup.max_context_tokens),
+        max_episode_tokens=min(args.max_turns * args.max_turn_tokens, inputs.max_context_tokens),
         correction=args.correction,
         correction_cap=args.correction_cap,
         kl_coef=args.kl_coef if args.kl_in == "loss" else 0.0,
@@ -633,8 +611,10 @@ def _refuse_idle_flags(args: argparse.Namespace, parser: Parser) -> None:
 
     def refuse(reason: str, *names: str) -> None:
         for name in names:
-            if getattr(args, name) != parser.get_default(name):
-                raise UserError(f"--{name.replace('_', '-')} has no effect {reason}.")
+            if name in args.given and getattr(args, name) != parser.get_default(name):
+                flag = f"--{name.replace('_', '-')}"
+                way_out = f" The saved run had it. Clear it with {flag}=None." if name in args.inherited else ""
+                raise UserError(f"{flag} has no effect {reason}.{way_out}")
 
     if args.advantage not in advantages.NEED_CRITIC:
         refuse("without a critic (--algo ppo)", "critic_lr", "critic_warmup_steps", "gae_lambda", "value_clip")
@@ -694,7 +674,11 @@ def main(argv: list[str] | None = None) -> int:
         from verbatim.run.plan import print_plan
 
         return print_plan(args, has_critic=args.advantage in NEED_CRITIC)
-    return train(args)
+    try:
+        train(args)
+    except Stopped as stop:
+        return stop.status
+    return 0
 
 
 def cli() -> None:

@@ -7,17 +7,19 @@ python train_grpo.py --model runs/sft/model --env gsm8k
 
 import argparse
 import math
-from statistics import fmean
 from typing import TYPE_CHECKING
 
 from chat_template import ChatTemplate
-from checkpoint import TrainingRun
+from checkpoint import Checkpoints
 from episode import Episode
 from verbatim.console import say
-from verbatim.data.supervised import Conversations, MixedConversations, load_conversations
+from verbatim.data.supervised import load_conversations
+from verbatim.data.tasks import content_hash
 from verbatim.model_files import quiet_libraries
-from verbatim.run import shared_flags
-from verbatim.user_error import run_script
+from verbatim.run import resume, shared_flags
+from verbatim.run.metrics import held_out_loss
+from verbatim.run.shared_flags import Kind
+from verbatim.user_error import Stopped, run_script
 
 # What needs torch is imported inside the functions, so that --help answers at once.
 if TYPE_CHECKING:
@@ -34,31 +36,33 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument_group("data").add_argument
     add("--data", action=shared_flags.Sources,
         help="The conversations: files, Hub data sets, or the episodes/ folders of runs.")
-    add("--eval-data", action=shared_flags.Sources,
+    add("--eval-data", kind=Kind.BOTH, action=shared_flags.Sources,
         help="Sets of conversations to evaluate on, each reported by its name. "
              "If not given, a part of --data is held out.")
     shared_flags.add_data_flags(add)
-    add("--eval-tasks", type=shared_flags.COUNT, default=256,
+    add("--eval-tasks", kind=Kind.MEASURES, type=shared_flags.COUNT, default=256,
         help="Evaluate on at most this many conversations of each set.")
     add("--min-reward", type=float,
         help="Keep only the logged episodes that earned at least this much.")
-    add("--train-on", choices=["all", "last"], default="all",
+    add("--train-on", kind=Kind.BOTH, choices=["all", "last"], default="all",
         help="Which of a conversation's assistant messages are trained.")
     add("--prompts-per-step", type=shared_flags.COUNT, default=32,
         help="The number of conversations in a step, over all ranks.")
-    add("--max-context-tokens", type=shared_flags.COUNT,
+    add("--max-context-tokens", kind=Kind.BOTH, type=shared_flags.COUNT,
         help="Skip conversations that are longer. If not given, it is 4096, or the model's limit if that is lower.")
     shared_flags.add_optimizer_flags(parser, lr=1e-5)
     shared_flags.add_run_flags(parser)
     args = parser.parse_args(argv)
+    if saved := resume.saved_run(args.out, None, "train_sft"):
+        resume.inherit(args, saved, resume.flags_to_inherit(args, saved, is_whole="data" in args.given))
     if not args.data and not args.plan:
         parser.error("the following arguments are required: --data")
     return args
 # fmt: on
 
 
-def mean_loss(policy: "Policy", episodes: list[Episode], learn: bool) -> tuple[float, int]:
-    """The mean negative log-prob of the assistant's tokens, and how many tokens were computed for it."""
+def mean_loss(policy: "Policy", episodes: list[Episode]) -> tuple[float, int]:
+    """The mean negative log-prob of the assistant's tokens, and how many tokens its backward pass computed."""
     from verbatim.training.token_batch import TokenBatch
 
     batch = TokenBatch(episodes)
@@ -66,7 +70,7 @@ def mean_loss(policy: "Policy", episodes: list[Episode], learn: bool) -> tuple[f
     def loss(logprobs: "Tensor", entropy: "Tensor", tokens: "Tensor") -> "Tensor":
         return -logprobs.sum() / batch.size
 
-    scores = policy.score(batch.turns(batch.everything), batch.size, loss if learn else None)
+    scores = policy.score(batch.turns(batch.everything), batch.size, loss)
     return -float(scores.outputs.mean()), scores.computed_tokens
 
 
@@ -76,75 +80,53 @@ def _learn(args: argparse.Namespace, step: int, episodes: list[Episode], policy:
     lr = args.lr * lr_factor(step, args.steps, args.lr_warmup_steps, args.lr_schedule)
     metrics = {"policy/lr": lr, "episode/skipped": args.prompts_per_step - len(episodes)}
     if episodes:
-        metrics["train/loss"], metrics["tokens/computed"] = mean_loss(policy, episodes, learn=True)
+        metrics["train/loss"], metrics["tokens/computed"] = mean_loss(policy, episodes)
         grad_norm = policy.step(lr, args.weight_decay, args.max_grad_norm)
         metrics["policy/grad_norm"] = grad_norm
         metrics["policy/skipped_updates"] = 0 if math.isfinite(grad_norm) else 1
     return metrics
 
 
-def _evaluation_sets(held_out: Conversations | MixedConversations | None, size: int) -> dict[str, list[Episode]]:
-    if held_out is None:
-        return {}
-    if isinstance(held_out, MixedConversations):
-        return {name: one.sample(size) for name, one in held_out.sets.items()}
-    return {held_out.source: held_out.sample(size)}
-
-
-def _evaluate(policy: "Policy", sets: dict[str, list[Episode]]) -> dict[str, float]:
-    """The mean loss over the tokens of all sets, and where there are several, that of each."""
-    losses = {}
-    token_counts = []
-    for name, episodes in sets.items():
-        losses[f"eval/data/{name}/loss"], _ = mean_loss(policy, episodes, learn=False)
-        token_counts.append(sum(episode.sampled_tokens for episode in episodes))
-    metrics = {"eval/loss": fmean(losses.values(), token_counts)}
-    if len(sets) > 1:
-        metrics |= losses
-    return metrics
-
-
-def train(args: argparse.Namespace) -> int:
-    """Run or resume the training that the flags describe. Returns the exit status."""
+def train(args: argparse.Namespace) -> None:
+    """Run or resume the training that the flags describe."""
     from update import make_optimizer
-    from verbatim.hardware import keep_freed_memory
-    from verbatim.ranks import Ranks
-    from verbatim.run.plan import print_plan, settle_memory_flags
-    from verbatim.run.setup import Setup
+    from verbatim.run.training import Training
     from verbatim.training.policy import Policy
 
-    if args.plan:
-        return print_plan(args)
-    shared_flags.check_data_flags(args)
-    shared_flags.check_run_flags(args)
-    keep_freed_memory()
-    ranks = Ranks()
-    settle_memory_flags(args, ranks)
-    setup = Setup(args, ranks, args.model, ChatTemplate, args.sequence_parallel)
-    data, held_out = load_conversations(args, setup.template, setup.max_context_tokens, setup.data_record)
-    with TrainingRun(setup, "train_sft") as run:
-        setup.template.now = run.folder.started
+    with Training(args, "train_sft", ChatTemplate, Checkpoints) as run:
+        inputs = run.inputs
+        config = inputs.model_config(make_optimizer)
+        data, eval_sets = load_conversations(args, inputs.template, inputs.max_context_tokens, inputs.data_record)
+        replies = [turn.sampled_ids for episodes in eval_sets.values() for one in episodes for turn in one.turns]
+        run.claim(model_reader=None, evaluation=content_hash(replies) if eval_sets else None)
 
-        say(f"{args.model} on {ranks.count} x {ranks.device.type}, {len(data):,} train conversations")
-        for note in setup.data_record.notes:
+        say(f"{args.model} on {run.ranks.count} x {run.ranks.device.type}, {len(data):,} train conversations")
+        for note in inputs.data_record.notes:
             say(f"note: {note}")
-        config = setup.model_config(make_optimizer)
-        policy = Policy(config, ranks, lora_rank=args.lora_rank, lora_alpha=args.lora_alpha, seed=args.seed)
-        eval_sets = _evaluation_sets(held_out, args.eval_tasks)
-
-        with run.resumed({"policy": policy}, evaluate=lambda: ([], _evaluate(policy, eval_sets))) as steps:
-            for step in steps:
-                episodes = data.batch(args.seed, step, args.prompts_per_step)
-                with steps.timed("update"):
-                    metrics = _learn(args, step, episodes, policy)
-                steps.learned(step, metrics)
-                steps.finish()  # Evaluate, log and save.
-    return run.exit_status
+        policy = Policy(config, run.ranks, lora_rank=args.lora_rank, lora_alpha=args.lora_alpha, seed=args.seed)
+        run.resume({"policy": policy}, lambda: ([], held_out_loss(policy, eval_sets) | inputs.data_record.labels()))
+        for step in run.steps():
+            episodes = data.batch(args.seed, step, args.prompts_per_step)
+            with run.timed("update"):
+                metrics = _learn(args, step, episodes, policy)
+            run.learned(metrics)
+            run.finish({})  # Evaluate, log and save.
 
 
 def main(argv: list[str] | None = None) -> int:
     quiet_libraries()
-    return train(parse(argv))
+    args = parse(argv)
+    if args.plan:
+        from verbatim.run.plan import print_plan
+
+        return print_plan(args)
+    shared_flags.check_data_flags(args)
+    shared_flags.check_run_flags(args)
+    try:
+        train(args)
+    except Stopped as stop:
+        return stop.status
+    return 0
 
 
 def cli() -> None:

@@ -1,7 +1,6 @@
 """The interface between the rollout loop and an environment."""
 
 import os
-import re
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from episode import Episode
+from verbatim.redaction import ENDPOINT_KEY_PREFIX
 from verbatim.user_error import UserError
 
 Message = dict[str, Any]
@@ -127,8 +127,6 @@ class Env:
 
 # ---- Agents: programs that have their own loop, and call the model through OpenAI's API ----
 
-_KEY_PREFIX = "sk-verbatim-"
-
 
 @dataclass(frozen=True)
 class Endpoint:
@@ -157,12 +155,7 @@ class AgentEnv(Env):
 
 
 def new_key() -> str:
-    return _KEY_PREFIX + secrets.token_hex(24)
-
-
-def without_keys(text: str) -> str:
-    """For text that may be printed or stored. An agent's error, for one, may quote its key."""
-    return re.sub(rf"{_KEY_PREFIX}[0-9a-f]+", "[key]", text)
+    return ENDPOINT_KEY_PREFIX + secrets.token_hex(24)
 
 
 def bypass_proxy(host: str) -> None:

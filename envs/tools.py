@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from envs.base import Env, Message, Reply, Step, ToolCall, image_part, is_image_part
+from verbatim.redaction import without_secrets
 from verbatim.user_error import UserError
 
 CACHED_TOOLS = 256  # bounded, since a tool that is a closure keeps its episode's env alive
@@ -145,7 +146,7 @@ class ToolEnv(Env):
             text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except Exception as error:
             self._errors += 1
-            text = f"Error: {type(error).__name__}: {error}"
+            text = without_secrets(f"Error: {type(error).__name__}: {error}")
         if len(text) > self.max_result_chars:
             text = f"{text[: self.max_result_chars]}\n[cut at {self.max_result_chars} of {len(text)} characters]"
         return {"role": "tool", "name": call.name, "tool_call_id": call.id, "content": text}

@@ -21,7 +21,7 @@ LAYERS = [
     {"verbatim.templates"},
     {"verbatim"},
     {"envs.base", "envs.tools", "episode"},
-    {"verbatim.user_error"},
+    {"verbatim.user_error", "verbatim.redaction"},
 ]
 PLACES = {name: place for place, layer in enumerate(LAYERS) for name in layer}
 

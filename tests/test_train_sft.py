@@ -70,7 +70,7 @@ def load(model, data, *extra):
 def test_it_holds_out_the_rows_that_rl_does(tiny_model, tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [{"question": f"Q{n}", "answer": n} for n in range(50)])
     tasks = load_tasks(["train", "eval"], "gsm8k", {}, str(data), None)
-    assert load(tiny_model(), data)[1].indices.tolist() == tasks["eval"].indices.tolist()
+    assert set(load(tiny_model(), data)[0].indices) == set(range(50)) - set(tasks["eval"].indices) != set(range(50))
 
 
 def test_a_prompts_worked_example_is_not_trained_and_tools_may_be_json_text(tiny_model, tmp_path):
@@ -84,7 +84,8 @@ def test_a_prompts_worked_example_is_not_trained_and_tools_may_be_json_text(tiny
 def test_the_episodes_of_an_evaluation_can_be_learned_from(tiny_model, tmp_path):
     options = "--engine transformers --max-turn-tokens 2 --eval-samples 2".split()
     runs.call(rollout.main, ["--model", tiny_model(), "--env", f"{runs.TOYS}:Tied", "--out", tmp_path, *options])
-    assert [len(part) for part in load(tiny_model(), tmp_path)] == [8, 2]
+    trained, evaluated = load(tiny_model(), tmp_path)
+    assert [len(part) for part in (trained, *evaluated.values())] == [8, 2]
 
 
 @pytest.mark.parametrize(

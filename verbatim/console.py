@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from verbatim.redaction import without_secrets
+
 
 def say(text: str) -> None:
     """Print on rank 0, above the progress bar. Control characters in sampled text are shown, not obeyed."""
     if os.environ.get("RANK", "0") == "0":
         with suppress(OSError), tqdm.external_write_mode():  # A run whose terminal has closed must still save.
-            print("".join(map(_shown, text)), flush=True)
+            print("".join(map(_shown, without_secrets(text))), flush=True)
 
 
 def _shown(character: str) -> str:

@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def write_atomically(path: Path, text: str | Iterable[str]) -> None:
+def write_atomically(path: Path, text: str | bytes | Iterable[str]) -> None:
     """Write a file under another name, and then rename it. A long text may come in pieces."""
-    pieces = [text] if isinstance(text, str) else text
+    pieces = [text] if isinstance(text, str | bytes) else text
     aside = path.with_name(f"{path.name}.partial")
     try:
-        with aside.open("w") as file:
-            file.writelines(pieces)
+        with aside.open("wb") as file:
+            file.writelines(piece if isinstance(piece, bytes) else piece.encode() for piece in pieces)
             file.flush()
             os.fsync(file.fileno())
     except OSError:

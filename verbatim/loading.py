@@ -79,6 +79,13 @@ def load(name: str) -> type[Env]:
     return env_class
 
 
+def file_of(name: str) -> Path | None:
+    """The file of an env that is not built in."""
+    source = name.rpartition(":")[0]
+    file = import_source(full_source(source)).__file__ if source else None
+    return Path(file) if file else None
+
+
 def name_of(env_class: object) -> str | None:
     """The name under which another process can load a class that `load` has read from a file."""
     return _names.get(env_class)

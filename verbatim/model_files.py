@@ -446,19 +446,6 @@ def _hash_file(file: Path) -> bytes:
         return hashlib.file_digest(stream, "sha256").digest()
 
 
-def check_same_weights(name: str, began_with: Revision, now: Revision, needed_by: str | None) -> None:
-    """Refuse weights that have changed since the run began, if `needed_by` names something that reads them.
-
-    With None, a checkpoint replaces them, so a change is only noted.
-    """
-    if not began_with.has_other_weights(now):
-        return
-    change = f"{name} holds other weights than the run began with"
-    if needed_by:
-        raise UserError(f"{change}, and {needed_by} depends on them. Restore them, or start a new run.")
-    say(f"warning: {change}. The checkpoint replaces all that are trained, but any frozen ones are now these.")
-
-
 # ---- Models that hold a vision or audio tower beside their language model, which alone is trained ----
 
 

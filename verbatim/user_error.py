@@ -11,12 +11,17 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NoReturn
 
+from verbatim.redaction import without_secrets
+
 EXIT_GRACE_SECONDS = 10
 _is_script = threading.Event()  # It is set once `run_script` has the process.
 
 
 class UserError(Exception):
     """Says what is wrong, where, and what to do. Shown without a traceback."""
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
 
 
 def first_line(error: BaseException) -> str:
@@ -44,6 +49,8 @@ def run_script(main: Callable[[], int | None]) -> NoReturn:
         print(f"error{where}: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         status = 130
+    except Stopped as stop:
+        status = stop.status
     except SystemExit as error:
         is_forked_child = os.getpid() != process
         if is_forked_child or _is_scripts_own(error):
@@ -61,7 +68,7 @@ def run_script(main: Callable[[], int | None]) -> NoReturn:
         if has_other_ranks and lost_connection:
             print(f"stopping{where}: another rank has ended. Its error is the cause.", file=sys.stderr)
         else:
-            print(f"unexpected error{where}:\n{traceback.format_exc()}", file=sys.stderr)
+            print(without_secrets(f"unexpected error{where}:\n{traceback.format_exc()}"), file=sys.stderr)
     with suppress(OSError):  # The terminal may be gone.
         sys.stdout.flush()
         sys.stderr.flush()
@@ -79,6 +86,14 @@ def run_script(main: Callable[[], int | None]) -> NoReturn:
 
 class Interrupted(Exception):
     """A signal asked the run to stop."""
+
+
+class Stopped(SystemExit):
+    """A run has saved after a signal. A program that does not catch it exits with 128 plus the signal's number."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.status = 128 + signal_number
+        super().__init__(self.status)
 
 
 class RolloutFailed(UserError):

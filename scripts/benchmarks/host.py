@@ -27,7 +27,7 @@ from support.random_models import make_tokenizer
 
 import train_grpo
 from benchmarks.stand_ins import LOGPROB, FirstRank, ScriptedEngine
-from benchmarks.table import show
+from benchmarks.table import show, timed
 from chat_template import ChatTemplate
 from envs import Env, GroupInfo, Message, Reply, Step
 from episode import ID_BYTES, Episode, Request, to_bytes
@@ -36,7 +36,7 @@ from update import Objective
 from verbatim.check import Stamp, hash_ids
 from verbatim.data.tasks import Task
 from verbatim.hardware import host_peak_gib, keep_freed_memory
-from verbatim.run.log import RunLog, timed
+from verbatim.run.log import RunLog
 from verbatim.run.metrics import summarise
 from verbatim.sampling.conversation import MAX_RUNNING_EPISODES, Group, RolloutConfig
 from verbatim.sampling.sampler import Sampler
@@ -195,7 +195,7 @@ def _take_step(workload: Workload, episode_count: int, rank_count: int) -> Resul
     with timed(phases, "metrics"):
         metrics |= summarise(episodes)
     with tempfile.TemporaryDirectory() as path:
-        folder: Any = SimpleNamespace(path=Path(path), typed_path=path, record=lambda done: None)
+        folder: Any = SimpleNamespace(path=Path(path), typed_path=path, commit=lambda done: None)
         with RunLog(folder, ranks, args.steps, args.log_episodes) as log, timed(phases, "log"):
             log.step(1, metrics, episodes)
     return Result(

@@ -1,4 +1,15 @@
-"""The rows of the benchmark's Markdown table."""
+"""Timing, and the rows of the benchmark's Markdown table."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def timed(seconds: dict[str, float], phase: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    seconds[f"time/{phase}"] = seconds.get(f"time/{phase}", 0) + time.perf_counter() - start
 
 
 def show(*cells: str) -> None:

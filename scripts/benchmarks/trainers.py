@@ -19,13 +19,14 @@ import torch
 from transformers import AutoTokenizer, TrainerCallback
 
 import train_grpo
+from benchmarks.table import timed
 from chat_template import ChatTemplate
 from envs import Env, Limits, Message, Reply, Step
 from envs.base import Row
 from verbatim.data.files import Rows
 from verbatim.data.tasks import batch_positions
 from verbatim.hardware import host_peak_gib, keep_freed_memory
-from verbatim.run.log import RunLog, timed
+from verbatim.run.log import RunLog
 from verbatim.sampling.engine import Engine
 from verbatim.sampling.transformers_engine import TransformersEngine
 from verbatim.sampling.vllm_engine import VllmEngine

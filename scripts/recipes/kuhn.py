@@ -119,14 +119,13 @@ def _strategy_of(run: Any) -> Strategy:
     return dict(zip(situations, chances.tolist(), strict=True))
 
 
-def _main() -> int:
+def _main() -> None:
     with train_grpo.Run(train_grpo.parse(__doc__)) as run:
         for _step in run.steps:
             metrics = run.learn(run.sample())
             metrics["eval/exploitability"] = exploitability(_strategy_of(run))
             run.sync()
             run.finish(metrics)
-    return run.exit_status
 
 
 if __name__ == "__main__":

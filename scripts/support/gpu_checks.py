@@ -33,9 +33,9 @@ from verbatim.console import say
 from verbatim.hardware import compute_dtype, peak_memory
 from verbatim.model_files import quiet_libraries, weight_files
 from verbatim.ranks import Ranks
-from verbatim.run.folder import read_metrics
+from verbatim.run.inputs import Inputs
 from verbatim.run.plan import Job, Plan
-from verbatim.run.setup import Setup
+from verbatim.run.record import read_metrics
 from verbatim.sampling.vllm_engine import VllmEngine
 from verbatim.training import tree_attention
 from verbatim.training.kernels import Kernels
@@ -251,7 +251,7 @@ def _check_memory(folder: Path, ranks: Ranks) -> None:
         job = Job.from_flags(args, has_critic=False)
         settings = MemorySettings(**{field.name: getattr(args, field.name) for field in fields(MemorySettings)})
         planned = Plan(job, settings, ranks.count, ranks.per_node, capacity=0).phases["update"] / GIB
-        config = Setup(args, ranks, args.model, ChatTemplate).model_config(make_optimizer)
+        config = Inputs(args, ranks, ChatTemplate, None, args.model).model_config(make_optimizer)
         policy = Policy(config, ranks, lora_rank=args.lora_rank)
         turns = fullest_turns(args.micro_batch_tokens, context, 2 * ranks.count // args.sequence_parallel)
         if _ON_GPU:

@@ -12,8 +12,8 @@ from tiny import make_tokenizer
 import train_sft
 from chat_template import ChatTemplate
 from episode import Episode, Turn
+from verbatim.data.split import DataRecord
 from verbatim.data.supervised import load_conversations
-from verbatim.data.tasks import DataRecord
 from verbatim.user_error import UserError
 
 CHATML = ChatTemplate(make_tokenizer(), "chatml")
@@ -285,8 +285,8 @@ def test_a_question_that_one_source_holds_out_is_trained_in_no_other_form(tmp_pa
     strings = write_jsonl(tmp_path / "a.jsonl", [{"prompt": one, "completion": "A"} for one in questions])
     chats = write_jsonl(tmp_path / "b.jsonl", [{"messages": [user(one), assistant("B")]} for one in questions])
     args = train_sft.parse(["--data", str(strings), str(chats), "--eval-every", "1"])
-    trained, held_out = (
-        {questions[index] for one in data.sets.values() for index in one.indices}
-        for data in load_conversations(args, CHATML, 4096)
-    )
+    data, evaluated = load_conversations(args, CHATML, 4096)
+    trained = {questions[index] for one in data.sets.values() for index in one.indices}
+    shown = "".join(CHATML.codec.decode(one.turns[0].prompt_ids) for episodes in evaluated.values() for one in episodes)
+    held_out = {question for question in questions if question in shown}
     assert held_out and len(trained) + len(held_out) == 100

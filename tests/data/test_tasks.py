@@ -12,16 +12,8 @@ from runs import episodes, train, write_jsonl
 
 import envs
 import rollout
-from verbatim.data.tasks import (
-    DataOptions,
-    DataRecord,
-    Task,
-    content_hash,
-    env_of,
-    load_tasks,
-    mixed_positions,
-    set_names,
-)
+from verbatim.data.split import DataRecord
+from verbatim.data.tasks import DataOptions, Task, content_hash, env_of, load_tasks, mixed_positions, set_names
 from verbatim.user_error import UserError
 
 
@@ -214,7 +206,7 @@ def test_tasks_that_differ_only_in_their_system_message_are_still_split(tmp_path
 
 def test_a_run_of_the_second_release_keeps_its_split(tmp_path):
     strings = [{"question": f"{n}?", "n": n} for n in range(20)]
-    saved = {"began_in_first_release": False, "held_out": f"{content_hash('3?'):016x} {content_hash(asked('5?')):016x}"}
+    saved = {"split_by": "prompt", "held_out": f"{content_hash('3?'):016x} {content_hash(asked('5?')):016x}"}
     messages = [{"prompt": asked(f"{n}?"), "n": n} for n in range(20)]
     assert split_of(tmp_path, DataRecord(saved), a=strings, b=messages) == [set(range(20)), {3, 5}]
 

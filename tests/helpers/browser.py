@@ -13,6 +13,7 @@ from PIL import Image
 from tiny import make_tokenizer
 
 from episode import Context, Episode, Turn
+from verbatim.run.record import Record
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 TOKENIZER = make_tokenizer()
@@ -185,7 +186,7 @@ def write_run(folder, rows, episodes, **flags):
     TOKENIZER.save_pretrained(folder / "model")
     (folder / "model" / "config.json").write_text("{}")
     flags = {"model": "tiny", "env": "sql", "prompts_per_step": 2, "group_size": 2, **flags}
-    (folder / "config.json").write_text(json.dumps({"format_version": 1, "flags": flags}))
+    Record(folder, None, "train_grpo", "train_grpo", "2026-01-01T00:00:00", folder.name, flags, [], list(flags)).write()
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     for name, logged in episodes.items():
         (folder / "episodes" / f"{name}.jsonl").write_text("".join(one.to_json() + "\n" for one in logged))

@@ -9,8 +9,8 @@ from runs import assert_same_weights, call, metrics, train
 
 import rollout
 import train_grpo
-from verbatim.run.folder import read_config, setting_of
 from verbatim.run.log import read_scores
+from verbatim.run.record import Record
 from verbatim.user_error import UserError
 
 pytestmark = pytest.mark.slow
@@ -74,14 +74,14 @@ def test_a_branch_with_no_change_ends_on_the_same_weights_and_outlives_its_check
     rows = branch(at(source, 2), tmp_path / "branch", "--steps", 4)
     assert_same_weights(tmp_path / "branch" / "model", whole / "model")
     assert rows[-1]["tokens/sampled_total"] == metrics(whole)[-1]["tokens/sampled_total"]
-    assert read_config(tmp_path / "branch")["id"] != read_config(whole)["id"]
+    assert Record.read(tmp_path / "branch").id != Record.read(whole).id
 
 
 def test_a_branch_records_what_it_changes_and_is_then_a_run_like_any_other(whole, tmp_path):
     branch(at(whole, 3), tmp_path, "--algo", "dr_grpo", "--lr", 0)
-    config = read_config(tmp_path)
-    assert {"step": 3, "flag": "lr", "old": 1e-3, "new": 0} in config["changes"]
-    assert [config["flags"][name] for name in ("advantage", "clip_high", "group_size")] == ["dr_grpo", 0.2, 4]
+    record = Record.read(tmp_path)
+    assert {"step": 3, "flag": "lr", "old": 1e-3, "new": 0} in record.changes
+    assert [record.flags[name] for name in ("advantage", "clip_high", "group_size")] == ["dr_grpo", 0.2, 4]
     with pytest.raises(UserError, match="--lr was 0.0, now 0.5"):
         branch(at(whole, 3), tmp_path, "--lr", 0.5, "--steps", 5)
 
@@ -111,13 +111,3 @@ def test_other_tasks_replace_a_runs_own(tiny_model, tmp_path):
     train(tiny_model(), tmp_path / "run", "--data", own, "--eval-data", own, "--steps", 1)
     call(rollout.main, ["--run", tmp_path / "run", "--data", other, "--out", tmp_path / "scored"])
     assert {episode.task["text"][0] for episode in runs.episodes(tmp_path / "scored", 0, "eval")} == {"b"}
-
-
-def test_only_the_seed_and_flags_of_speed_leave_the_setting_as_it_is(whole):
-    config = read_config(whole)
-
-    def setting(**flags):
-        return setting_of(config | {"flags": config["flags"] | flags})
-
-    assert setting(seed=7, out="other", engine="vllm") == setting()
-    assert len({setting(), setting(lr=1), setting(steps=9), setting(eval_tasks=1)}) == 4

@@ -16,6 +16,6 @@ def test_ranks_meet_on_the_host_between_the_gathers_of_an_export(tiny_model, ran
     weights = list(policy.full_weights())
     monkeypatch.setattr(policy, "full_weights", lambda: (events.append("gather") or item for item in weights))
     monkeypatch.setattr(ranks, "gather", lambda value: events.append("meet") or [value])
-    export(tmp_path / "model", policy, ChatTemplate(make_tokenizer()), "base")
+    export(tmp_path / "model", policy, ChatTemplate(make_tokenizer()), "base", tmp_path)
     assert events == ["gather", "meet"] * len(weights)
     runs.assert_same_weights(tmp_path / "model", tiny_model())

@@ -20,9 +20,12 @@ from tiny import ROOT
 import checkpoint
 import rollout
 import train_sft
+from chat_template import ChatTemplate
 from verbatim.data.supervised import _episode_files
-from verbatim.run.folder import RunFolder, flags_at
+from verbatim.run.folder import RunFolder
+from verbatim.run.inputs import Inputs
 from verbatim.run.log import RunLog
+from verbatim.run.record import Record
 from verbatim.training.policy import Policy
 from verbatim.user_error import UserError
 
@@ -141,7 +144,8 @@ def lose_checkpoints(run):
 
 def as_released(run, **flags):
     config = json.loads((run / "config.json").read_text())
-    del config["has_saved"]
+    for key in ("has_saved", "trainer", "given", "deciding", "code", "evaluation"):
+        del config[key]
     config["flags"] |= flags
     (run / "config.json").write_text(json.dumps(config))
 
@@ -227,13 +231,19 @@ def test_an_env_can_terminate_a_child_that_it_forked(tiny_model, tmp_path):
     assert train(tiny_model(), tmp_path, *options)[0]["env/Terminates/status"] == -signal.SIGTERM
 
 
-def claim(out, ranks):
-    args = runs.train_grpo.parse("", ["--env", "calculator", "--out", str(out)])
-    return RunFolder(args, ranks, "train_grpo", ""), args
+@pytest.fixture
+def claim(tiny_model, tmp_path, ranks):
+    def claimed():
+        args = runs.train_grpo.parse("", runs.flags(tiny_model(), tmp_path))
+        folder = RunFolder(args, ranks, "train_grpo", lambda name, saved: None)
+        folder.claim(Inputs(args, ranks, ChatTemplate, None, args.model), {}, None)
+        return folder
+
+    return claimed
 
 
-def test_a_forked_child_neither_holds_nor_frees_the_folder(tmp_path, ranks):
-    folder, _ = claim(tmp_path, ranks)
+def test_a_forked_child_neither_holds_nor_frees_the_folder(claim):
+    folder = claim()
     child = os.fork()
     if child == 0:
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -241,17 +251,17 @@ def test_a_forked_child_neither_holds_nor_frees_the_folder(tmp_path, ranks):
     try:
         os.waitpid(child, os.WUNTRACED)
         with pytest.raises(UserError, match="in use"):
-            claim(tmp_path, ranks)
+            claim()
         del folder
         gc.collect()
-        claim(tmp_path, ranks)
+        claim()
     finally:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
 
 
-def test_a_disk_that_fills_in_mid_row_leaves_whole_rows(tmp_path, ranks, capsys):
-    log = RunLog(claim(tmp_path, ranks)[0], ranks, 0, 0)
+def test_a_disk_that_fills_in_mid_row_leaves_whole_rows(claim, tmp_path, ranks, capsys):
+    log = RunLog(claim(), ranks, 0, 0)
     log.step(1, {"a": 1})
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (30, limits[1]))  # The kernel refuses a write, as on a full disk.
@@ -265,8 +275,8 @@ def test_a_disk_that_fills_in_mid_row_leaves_whole_rows(tmp_path, ranks, capsys)
 
 
 @pytest.mark.parametrize(("name", "evaluated"), [("eval/failed", False), ("eval/reward", True), ("eval/loss", True)])
-def test_only_a_score_counts_as_an_evaluation(name, evaluated, tmp_path, ranks, capsys):
-    folder, args = claim(tmp_path, ranks)
+def test_only_a_score_counts_as_an_evaluation(name, evaluated, claim, ranks, capsys):
+    folder = claim()
     RunLog(folder, ranks, 0, 0).step(1, {name: 1, "episode/retried_steps": 2})
     assert RunLog(folder, ranks, 0, 0, done=1).evaluated == evaluated
     assert "(episode/retried_steps 2)" in capsys.readouterr().out
@@ -305,7 +315,7 @@ def test_allow_changes_keeps_the_optimizer_and_the_step_and_records_each_change(
     runs.train(tiny_model(), run, *changed, "--steps", 4)  # These are the run's own flags now.
     config = json.loads((run / "config.json").read_text())
     assert {"step": 2, "flag": "lr", "old": 1e-3, "new": 1e-4} in config["changes"] and len(config["changes"]) == 3
-    assert [flags_at(config, step)["max_turns"] for step in (2, 3)] == [3, 2]
+    assert [Record.read(run).at(step).flags["max_turns"] for step in (2, 3)] == [3, 2]
 
 
 @pytest.mark.slow

@@ -11,8 +11,8 @@ from runs import train
 from servers import serve
 
 from episode import Episode, Turn
-from verbatim.run.folder import read_config, setting_of
 from verbatim.run.log import spread_of
+from verbatim.run.record import Record
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +64,7 @@ def test_an_offline_run_holds_metrics_config_and_episodes_and_resumes_as_the_sam
         ("demo", json.loads((tmp_path / "config.json").read_text())["id"])
     }
     assert values(starts[0].config.update)["group_size"] == 4
-    assert starts[-1].run_group == setting_of(read_config(tmp_path))
+    assert starts[-1].run_group == Record.read(tmp_path).setting
     assert any((record.metric.glob_name, record.metric.step_metric) == ("*", "step") for record in found)
     history = [values(record.history.item) for record in found if record.HasField("history")]
     assert [{name: logged[name] for name in row} for logged, row in zip(history, rows, strict=True)] == rows

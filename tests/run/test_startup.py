@@ -6,8 +6,8 @@ import runs
 import train_grpo
 from chat_template import ChatTemplate
 from episode import Episode, Turn
+from verbatim.run.inputs import Inputs
 from verbatim.run.metrics import CacheWatch
-from verbatim.run.setup import Setup
 
 
 @pytest.mark.parametrize(("cached", "warns"), [(2000, False), (32, True)])
@@ -20,5 +20,5 @@ def test_long_prompts_that_are_prefilled_again_get_a_warning(cached, warns, caps
 def test_engines_that_will_idle_are_counted_at_start_up(tiny_model, tmp_path, ranks, capsys, monkeypatch):
     monkeypatch.setattr(ranks, "engine_count", 8)
     args = train_grpo.parse("", runs.flags(tiny_model(), tmp_path))
-    train_grpo._checked_rollout(args, Setup(args, ranks, args.model, ChatTemplate))
+    train_grpo._checked_rollout(args, Inputs(args, ranks, ChatTemplate, None, args.model))
     assert "6 of 8 engines will idle" in capsys.readouterr().out

@@ -13,7 +13,7 @@ import train_grpo
 from chat_template import ChatTemplate
 from checkpoint import Checkpoints
 from verbatim.run.log import RunLog
-from verbatim.run.steps import Steps
+from verbatim.run.training import Training
 from verbatim.sampling.engine import Engine
 from verbatim.sampling.sampler import Sampler
 from verbatim.training.policy import Policy
@@ -99,7 +99,7 @@ def outage(monkeypatch):
         start(sampler, groups)
 
     monkeypatch.setattr(Sampler, "start", flaky)
-    monkeypatch.setattr(Steps, "_wait", lambda self, seconds: Outage.waits.append(seconds))
+    monkeypatch.setattr(Training, "wait", lambda self, seconds: Outage.waits.append(seconds))
     return Outage
 
 

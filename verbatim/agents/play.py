@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from envs.base import Message, Reply, Row, Step, image_sources, without_keys
+from envs.base import Message, Reply, Row, Step, image_sources
 from envs.tools import total_of
 from episode import Context, Episode, Request, Turn, TurnIds, count_common, to_bytes
 from verbatim.agents.chat_api import Answer, Choice, ModelCall, Refusal
@@ -17,6 +17,7 @@ from verbatim.agents.server import AgentLine, episode_over, server_on
 from verbatim.check import hash_ids
 from verbatim.console import say
 from verbatim.data.tasks import content_hash
+from verbatim.redaction import without_secrets
 from verbatim.sampling.conversation import Key, RolloutConfig
 from verbatim.sampling.sampler import Sampler
 from verbatim.user_error import UserError
@@ -359,7 +360,7 @@ def _as_step(returned: Any, episode: Episode) -> Step:
         return Step(returned)
     if any(turn.role in returned for turn in episode.turns if turn.role):
         return Step(role_rewards=dict(returned))
-    metrics = {without_keys(str(name)): value for name, value in returned.items()}
+    metrics = {without_secrets(str(name)): value for name, value in returned.items()}
     return Step(total_of(returned, "run"), metrics=metrics)
 
 

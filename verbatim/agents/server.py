@@ -19,9 +19,10 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from openai.types import Model
 
-from envs.base import Endpoint, bypass_proxy, new_key, without_keys
+from envs.base import Endpoint, bypass_proxy, new_key
 from verbatim.agents import chat_api, responses_api
 from verbatim.agents.chat_api import MODEL_NAME, Answer, ModelCall, Refusal
+from verbatim.redaction import without_endpoint_keys
 from verbatim.user_error import UserError
 from verbatim.workers.processes import allow_many_open_files
 from verbatim.workers.threads import Worker, loop_on_thread
@@ -165,7 +166,7 @@ async def _answer(api: ModuleType, request: web.Request) -> web.Response:
     data = await request.read()
     try:
         # A tool may have printed the agent's variables. The key must not reach a prompt, since prompts are logged.
-        body = json.loads(without_keys(data.decode()))
+        body = json.loads(without_endpoint_keys(data.decode()))
     except ValueError as error:
         raise Refusal(f"the request is not valid JSON: {error}") from None
     if not isinstance(body, dict):

@@ -31,14 +31,15 @@ from verbatim.data.rows import (
     tool_settings,
     with_images,
 )
+from verbatim.data.split import DataRecord
 from verbatim.data.tasks import (
     DataOptions,
-    DataRecord,
     as_list,
     batch_positions,
     check_rows,
     content_hash,
     mixed_positions,
+    question_of,
     sample_positions,
     set_names,
 )
@@ -437,9 +438,10 @@ class Conversations:
             check_settings=[template_settings, template.raw_prompts, self.last_only, self._min_reward],
         )
         tally: Counter[str] = Counter()
-        self.indices, self.hashes = check_rows(
-            source, self.parts, split, options, partial(self._hash_task, tally), tally
-        )
+        if record.split_by == "question":
+            options.question_of = _question_of
+        self.hashes = check_rows(source, self.parts, options, partial(self._hash_task, tally), tally)
+        self.indices = self.hashes.usable
         if len(self) == 0:
             raise UserError(f"{source} has no finished episode with a reward of at least --min-reward.")
         if tally["lose_reasoning"]:
@@ -469,7 +471,6 @@ class Conversations:
     def _only(self, chosen: np.ndarray) -> "Conversations":
         part = copy.copy(self)
         part.indices = self.indices[chosen]
-        part.hashes = self.hashes[chosen]
         return part
 
     def _hash_task(self, tally: Counter[str], rows: Rows, row: Row, image_digests: Collection[str]) -> int | None:
@@ -578,6 +579,14 @@ class MixedConversations:
         return episodes
 
 
+def _question_of(row: Row) -> list[str] | None:
+    """What the user says before the first trained reply, which is how RL would know the same task."""
+    if is_logged_episode(row) and (question := question_of(row.get("task") or {})):
+        return question  # The env may have added an instruction to it.
+    example = read_examples(row)[0]
+    return question_of({"prompt": example.messages[: example.places[0]]})
+
+
 def _is_wanted(row: Row, min_reward: float | None) -> bool:
     if is_logged_episode(row):
         failed = row["stop_reason"] in ("error", "timeout")
@@ -625,28 +634,25 @@ def _episode_files(folder: Path) -> list[str]:
 
 def load_conversations(
     args: argparse.Namespace, template: Renderer, limit: int, record: DataRecord | None = None
-) -> tuple[Conversations | MixedConversations, Conversations | MixedConversations | None]:
-    """The conversations to train on, and those to evaluate on. `record` keeps the held-out split of a resumed run."""
+) -> tuple[Conversations | MixedConversations, dict[str, list[Episode]]]:
+    """The conversations to train on, and by the name of each set those to evaluate on. `record` keeps the split."""
     record = record or DataRecord()
-    sources = as_list(args.data)
-    train_sets = [Conversations(source, "train", args, template, limit, record) for source in sources]
-    eval_sets = []
     holds_out = bool(args.eval_every) and not args.eval_data
-    if holds_out:
-        masks = record.held_out(sources, [one.hashes for one in train_sets])
-        eval_sets = [one._only(is_held_out) for one, is_held_out in zip(train_sets, masks, strict=True)]
-        # A source that joined the run late may have only prompts that were trained on before.
-        eval_sets = [one for one in eval_sets if len(one)] or eval_sets
-    train_sets = [one._only(record.trainable(one.source, one.hashes, holds_out)) for one in train_sets]
-    if args.eval_every and args.eval_data:
-        for source in as_list(args.eval_data):
-            eval_sets.append(Conversations(source, "eval", args, template, limit, record))
-            record.note_overlap(source)
+    train = [Conversations(source, "train", args, template, limit, record) for source in as_list(args.data)]
+    sources = as_list(args.eval_data) if args.eval_every else []
+    given = [Conversations(source, "eval", args, template, limit, record) for source in sources]
+    trainable, evaluated = record.split([one.hashes for one in train], [one.hashes for one in given], holds_out)
+    train_sets = [one._only(mask) for one, mask in zip(train, trainable, strict=True)]
+    # A source that joined the run late may have only prompts that were trained on before.
+    eval_sets = [
+        one._only(mask) for one, mask in zip(train if holds_out else given, evaluated, strict=True) if mask.any()
+    ]
     for one in train_sets + eval_sets:
         one.check_one_fits()
 
-    data = _combined(train_sets, args.data_weights)
-    return data, _combined(eval_sets) if eval_sets else None
+    names = set_names([one.source for one in eval_sets]) if eval_sets else []
+    evaluated_sets = {name: one.sample(args.eval_tasks) for name, one in zip(names, eval_sets, strict=True)}
+    return _combined(train_sets, args.data_weights), evaluated_sets
 
 
 def _combined(sets: list[Conversations], weights: list[float] | None = None) -> Conversations | MixedConversations:

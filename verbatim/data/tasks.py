@@ -1,6 +1,5 @@
 """From the flags to tasks: checking each source's rows, holding some out, and drawing those of a step."""
 
-import copy
 import hashlib
 import importlib.util
 import inspect
@@ -29,13 +28,15 @@ from envs.base import Env, Row
 from episode import copy_nested, loggable
 from verbatim.data.files import SUFFIXES, Rows
 from verbatim.data.rows import checking_images, find, prompt_identity, row_images, tool_settings
-from verbatim.loading import BUILT_IN, accepted, load, load_built_in
+from verbatim.data.split import DataRecord, SourceHashes
+from verbatim.loading import BUILT_IN, accepted, file_of, load, load_built_in
 from verbatim.messages import as_messages, text_of
 from verbatim.user_error import UserError
 
 PROMPTS = "prompts"  # The name of the env for rows that need no reward.
 _MATH_WORD = re.compile(r"(deep|meta|open|numina)?math(s|ematics)?|aime")
 _ROWS_WORTH_REMEMBERING = 1000  # Fewer are checked in a moment.
+_MOST_OWN_TASKS_COMPARED = 100_000  # An env may make up any number of tasks as they are asked for.
 _RECORDED_CHARS = 1000  # An episode records this much of each text in its task,
 _RECORDED_ITEMS = 50  # and this many items of each list or dict.
 
@@ -92,6 +93,9 @@ class TaskSet:
         make_env = partial(env_class, **accepted(env_class, self.env_kwargs))
         short_name = name.rpartition(":")[2]  # "Class", of "path/file.py:Class"
         return Task(short_name, make_env, row_for(env_class, self.rows, row), self.env_kwargs)
+
+    def only(self, chosen: np.ndarray) -> "TaskSet":
+        return TaskSet(self.rows, self.env, self.env_kwargs, self.indices[chosen], self.default_env)
 
     def batch(self, seed: int, step: int, size: int, refill: int = 0) -> list[Task]:
         return [self[position] for position in batch_positions(len(self), seed, step, size, refill)]
@@ -291,125 +295,10 @@ def _drawn_before(total: int, shares: list[Fraction]) -> list[int]:
     return drawn
 
 
-# ---- The held-out split, and what a run remembers of its data so that it keeps that split ----
-
-MAX_HELD_OUT = 1000
+# ---- Reading the sources ----
 
 
-def hold_out(hashes: np.ndarray, source: str) -> tuple[np.ndarray, np.ndarray]:
-    """Indices to train and to evaluate on. Going by content keeps a repeated prompt on one side."""
-    distinct = np.unique(hashes)
-    if len(distinct) < 2:
-        raise UserError(
-            f"{source} has only one distinct prompt, so none can be held out. "
-            "Pass --eval-data, or train with --eval-every 0."
-        )
-    count = min(MAX_HELD_OUT, max(1, len(distinct) // 10))
-    held_out = hashes < distinct[count]  # `distinct` is sorted, so these rows have its first `count` prompts.
-    return np.flatnonzero(~held_out), np.flatnonzero(held_out)
-
-
-class DataRecord:
-    """What a run remembers of its data, under "data" in its config.json, and the notes to print about it.
-
-    `saved` is None for a new run, and empty for one that the first release began, which recorded nothing.
-    `added` are the sources that a resumed run did not have before. `trained` are the hashes of the questions
-    that it has had to train on. A question is what the user says, in whatever form the row holds it.
-    """
-
-    def __init__(self, saved: dict[str, Any] | None = None, added: Sequence[str] = (), trained: Any = ()) -> None:
-        self._added = added
-        self.trained = np.array(trained, np.uint64)
-        self._saved = saved or {}
-        # Such a run must go on telling prompts apart as that release did.
-        self.began_in_first_release = saved is not None and saved.get("began_in_first_release", True)
-        self.notes: list[str] = []
-        self._contents: dict[str, list[dict[str, Any]]] = {}  # By flag, an entry for each of its sources.
-        self._held_out: np.ndarray | None = None  # The hashes of the prompts.
-        if "held_out" in self._saved:
-            self._held_out = _from_words(self._saved["held_out"])
-        # An earlier release's run keeps its split, in which a question in two forms may lie on both sides.
-        self._links_questions = saved is None or "held_out_questions" in saved
-        self._held_out_questions = _from_words(self._saved.get("held_out_questions", ""))
-        self.questions: dict[str, np.ndarray] = {}  # For each source that has been read, a hash for each usable row.
-
-    def note_rows(self, flag: str, source: str, row_hashes: np.ndarray) -> None:
-        entries = self._contents.setdefault(flag, [])
-        saved_entries = self._saved.get("contents", {}).get(flag, [])
-        entry = {"rows": len(row_hashes), "sha256": hashlib.sha256(row_hashes.astype("<u8").tobytes()).hexdigest()}
-        if len(entries) < len(saved_entries) and saved_entries[len(entries)] != entry and source not in self._added:
-            rows_before = saved_entries[len(entries)]["rows"]
-            note = f"{source} has changed since the run last started."
-            note += f" It has {len(row_hashes):,} rows, and had {rows_before:,}."
-            if self._held_out is not None:
-                note += " The same prompts stay held out."
-            self.notes.append(note)
-        entries.append(entry)
-
-    def held_out(self, sources: Sequence[str], prompt_hashes: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """For each source, whether each row is held out. A prompt that one source holds out is trained in none."""
-        is_first_split = self._held_out is None
-        if self._held_out is None:
-            self._held_out = np.array([], np.uint64)
-        named = list(zip(sources, prompt_hashes, strict=True))
-        for source, hashes in named:
-            if source not in self._added:
-                if is_first_split:
-                    self._hold_out_some(source, hashes, np.ones(len(hashes), bool))
-            elif not self.is_held_out(source, hashes).any():
-                known = [self.questions.get(other, own) for other, own in named if other not in self._added]
-                is_new = ~np.isin(self.questions.get(source, hashes), np.concatenate([self.trained, *known]))
-                if len(np.unique(hashes[is_new])) > 1:
-                    self._hold_out_some(source, hashes, is_new)
-        return [self.is_held_out(source, hashes) for source, hashes in named]
-
-    def is_held_out(self, source: str, prompt_hashes: np.ndarray) -> np.ndarray:
-        """Whether each of a source's rows has a prompt or a question that the run has held out."""
-        has_prompt = np.isin(prompt_hashes, () if self._held_out is None else self._held_out)
-        return has_prompt | np.isin(self.questions.get(source, prompt_hashes), self._held_out_questions)
-
-    def trainable(self, source: str, prompt_hashes: np.ndarray, is_split: bool) -> np.ndarray:
-        """Whether each row may be trained on. What was once held out stays so, even if it is no longer evaluated."""
-        may_train = np.ones(len(prompt_hashes), bool)
-        if is_split or self._links_questions:
-            may_train = ~self.is_held_out(source, prompt_hashes)
-        self.trained = np.union1d(self.trained, self.questions.get(source, prompt_hashes)[may_train])
-        return may_train
-
-    def note_overlap(self, eval_source: str) -> None:
-        overlap = np.count_nonzero(np.isin(self.questions[eval_source], self.trained))
-        if overlap:
-            self.notes.append(f"{overlap:,} rows of --eval-data {eval_source} have a question that is also trained on.")
-
-    def _hold_out_some(self, source: str, hashes: np.ndarray, is_candidate: np.ndarray) -> None:
-        assert self._held_out is not None
-        _, chosen = hold_out(hashes[is_candidate], source)
-        self._held_out = np.union1d(self._held_out, hashes[is_candidate][chosen])
-        questions = self.questions.get(source, hashes)
-        chosen_questions = questions[is_candidate][chosen]
-        # Tasks may differ only in their system message. Their few questions would then take most rows with them.
-        if self._links_questions and np.isin(questions, chosen_questions).mean() <= 0.5:
-            self._held_out_questions = np.union1d(self._held_out_questions, chosen_questions)
-
-    def as_json(self) -> dict[str, Any]:
-        record = self._saved | {"began_in_first_release": self.began_in_first_release}
-        record["contents"] = self._saved.get("contents", {}) | self._contents
-        if self._held_out is not None:
-            record["held_out"] = _as_words(self._held_out)
-        if self._links_questions:
-            record["held_out_questions"] = _as_words(self._held_out_questions)
-        return record
-
-
-def _as_words(hashes: np.ndarray) -> str:
-    return " ".join(f"{one:016x}" for one in hashes.tolist())
-
-
-def _from_words(text: str) -> np.ndarray:
-    return np.array([int(word, 16) for word in text.split()], np.uint64)
-
-
-def _question_of(row: Row) -> list[str] | None:
+def question_of(row: Row) -> list[str] | None:
     """What the user says in a row's prompt, or None if it has none in a known form."""
     prompt = prompt_identity(row)
     if isinstance(prompt, str):
@@ -417,9 +306,6 @@ def _question_of(row: Row) -> list[str] | None:
     with suppress(ValueError, AttributeError):  # A user's own env may keep anything in that column.
         return [text_of(message).strip() for message in as_messages(prompt) if message["role"] == "user"] or None
     return None
-
-
-# ---- Reading the sources ----
 
 
 @dataclass
@@ -432,6 +318,7 @@ class DataOptions:
     needs_reward: bool = True  # if not, a row that names no env needs only a prompt
     check_row: Callable[[Row], None] = lambda row: None  # it raises ValueError, as an env's `check` does
     check_takes_images: Callable[[], object] = lambda: None  # it raises UserError for a model of text alone
+    question_of: Callable[[Row], list[str] | None] = question_of
     record: DataRecord = field(default_factory=DataRecord)
     check_settings: Any = None  # all that `check_row` depends on, as JSON. With None, no check is remembered.
 
@@ -450,33 +337,29 @@ def load_tasks(
     if env:
         _check_kwargs({env}, env_kwargs)  # A slip shows before a large file is read.
 
-    sources = {"train": as_list(data), "eval": as_list(eval_data)}
-    sets: dict[str, list[TaskSet]] = {}
     holds_out = bool(data) and not eval_data and "eval" in splits
-    if holds_out or (data and "train" in splits):
-        sets["train"], held_out = reader.read_and_split(sources["train"], holds_out)
-    if holds_out:
-        # A source that joined the run late may have only prompts that were trained on before.
-        sources["eval"] = [source for source in sources["train"] if len(held_out[source])] or sources["train"]
-        sets["eval"] = [held_out[source] for source in sources["eval"]]
+    # Scoring reads --data only for its split, or to learn that --eval-data names the same rows.
+    reads_data = holds_out or "train" in splits or data == eval_data
+    train = [reader.read(source, "train") for source in as_list(data) if reads_data]
+    given = [reader.read(source, "eval") for source in as_list(eval_data) if "eval" in splits]
+    masks = options.record.split([one.hashes for one in train], [one.hashes for one in given], holds_out)
+    sets = {}
+    for split, read, chosen in zip(("train", "eval"), (train, train if holds_out else given), masks, strict=True):
+        sets[split] = [(one.hashes.name, one.tasks.only(mask)) for one, mask in zip(read, chosen, strict=True)]
+    # A source that joined the run late may have only prompts that were trained on before.
+    sets["eval"] = [(source, tasks) for source, tasks in sets["eval"] if len(tasks)]
     for split in splits:
-        if split in sets:
-            continue
-        if sources[split]:
-            sets[split] = [reader.read(source, split).tasks for source in sources[split]]
-            for source in sources[split]:
-                options.record.note_overlap(source)
-        elif env:
-            sets[split] = [TaskSet(_own_tasks(env, split, env_kwargs), env, env_kwargs)]
-            sources[split] = [env]
-        else:
+        if not sets[split] and not env:
             raise UserError("there are no tasks. Pass --env, or --data with rows that name their env.")
+        if env and not sets[split]:
+            sets[split] = [(env, _own_task_set(env, split, env_kwargs, options.record))]
 
+    options.record.env_files = [file for name in sorted(reader.env_names) if (file := file_of(name))]
     _check_kwargs(reader.env_names, env_kwargs)
     if options.reward_weights is not None:
         for name in reader.env_names:
             load_env(name).check_reward_weights(options.reward_weights)
-    return {split: _combined(sets[split], sources[split], split, options.weights) for split in splits}
+    return {split: _combined(sets[split], split, options.weights) for split in splits}
 
 
 def set_names(sources: Sequence[str]) -> list[str]:
@@ -501,10 +384,11 @@ def as_list(sources: str | Sequence[str] | None) -> list[str]:
     return list(sources or ())
 
 
-def _combined(sets: list[TaskSet], sources: list[str], split: str, weights: Sequence[float] | None) -> Any:
-    for tasks, source in zip(sets, sources, strict=True):
+def _combined(named: list[tuple[str, TaskSet]], split: str, weights: Sequence[float] | None) -> Any:
+    for source, tasks in named:
         if len(tasks) == 0:
             raise UserError(f"{source} has no {split} tasks.")
+    sources, sets = zip(*named, strict=True)
     if len(sets) == 1:
         return sets[0]
     return Mixture(dict(zip(set_names(sources), sets, strict=True)), weights if split == "train" else None)
@@ -526,18 +410,17 @@ class _CheckedRows:
 def check_rows(
     source: str,
     parts: Sequence[Rows],
-    split: str,
     options: DataOptions,
     hash_task: Callable[[Rows, Row, Collection[str]], int | None],
     tally: Counter[str],
-) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers of a source's usable rows, counted through all of its `parts`, and the hash of each one's task.
+) -> SourceHashes:
+    """A source's usable rows, numbered through all of its `parts`, with their hashes.
 
     `hash_task` raises for a row that cannot be used, and gives None for one that is not wanted. Its last argument
     fills with the digests of the row's images as it reads them. It may count things in `tally`.
     """
     record = options.record
-    key = [[rows.fingerprint for rows in parts], source, options.check_settings, options.skip_bad_rows]
+    key = [[rows.fingerprint for rows in parts], source, options.check_settings, options.skip_bad_rows, record.split_by]
     memory = None
     if options.check_settings is not None and sum(map(len, parts)) >= _ROWS_WORTH_REMEMBERING:
         from datasets.config import HF_DATASETS_CACHE
@@ -554,9 +437,7 @@ def check_rows(
     if checked.problem_count:
         skipped = f"{checked.problem_count:,} of {len(checked.row_hashes):,}"
         record.notes.append(f"skipped {skipped} rows as unusable. The first is {checked.first_problem}")
-    record.note_rows("--data" if split == "train" else "--eval-data", source, checked.row_hashes)
-    record.questions[source] = checked.question_hashes
-    return checked.usable, checked.task_hashes
+    return SourceHashes(source, checked.row_hashes, checked.usable, checked.task_hashes, checked.question_hashes)
 
 
 def _check_each_row(parts: Sequence[Rows], options: DataOptions, hash_task: Callable[..., int | None]) -> _CheckedRows:
@@ -579,7 +460,7 @@ def _check_each_row(parts: Sequence[Rows], options: DataOptions, hash_task: Call
             images = list(image_digests) or row_images(row)
             has_images = has_images or bool(images)
             if task_hash is not None:
-                question = _question_of(row)
+                question = options.question_of(row)
                 usable.append(len(row_hashes) - 1)
                 task_hashes.append(task_hash)
                 question_hashes.append(content_hash([question, images]) if question else task_hash)
@@ -619,12 +500,7 @@ def _digest_of(path: str) -> int:
 @dataclass
 class _ReadSource:
     tasks: TaskSet
-    prompt_hashes: np.ndarray  # [tasks]
-
-    def only(self, chosen: np.ndarray) -> TaskSet:
-        tasks = copy.copy(self.tasks)
-        tasks.indices = tasks.indices[chosen]
-        return tasks
+    hashes: SourceHashes
 
 
 class _Reader:
@@ -638,28 +514,17 @@ class _Reader:
         self._check_options: dict[str, dict[str, Any]] = {}  # By env, the --env-kwargs that its `check` takes.
         self.env_names = {env} if env else set()
 
-    def read_and_split(self, sources: list[str], holds_out: bool) -> tuple[list[TaskSet], dict[str, TaskSet]]:
-        """The tasks to train on, and if it `holds_out`, those to evaluate on by their source."""
-        record = self._options.record
-        read = [self.read(source, "train") for source in sources]
-        eval_sets = {}
-        if holds_out:
-            masks = record.held_out(sources, [one.prompt_hashes for one in read])
-            eval_sets = {source: one.only(mask) for source, one, mask in zip(sources, read, masks, strict=True)}
-        named = zip(sources, read, strict=True)
-        return [one.only(record.trainable(source, one.prompt_hashes, holds_out)) for source, one in named], eval_sets
-
     def read(self, source: str, split: str) -> _ReadSource:
         rows = Rows(source, split)
         options = self._options
         if options.check_settings is not None:
-            env_settings = [self._env, self._env_kwargs, self._default_env, options.record.began_in_first_release]
+            env_settings = [self._env, self._env_kwargs, self._default_env]
             options = replace(options, check_settings=[options.check_settings, env_settings, os.getcwd()])
         rows_by_env: Counter[str] = Counter()
         hash_task = partial(self._hash_task, rows_by_env)
-        usable, prompt_hashes = check_rows(source, [rows], split, options, hash_task, rows_by_env)
+        hashes = check_rows(source, [rows], options, hash_task, rows_by_env)
         self.env_names.update(rows_by_env)
-        return _ReadSource(TaskSet(rows, self._env, self._env_kwargs, usable, self._default_env), prompt_hashes)
+        return _ReadSource(TaskSet(rows, self._env, self._env_kwargs, hashes.usable, self._default_env), hashes)
 
     def _hash_task(self, rows_by_env: Counter[str], rows: Rows, row: Row, image_digests: Collection[str]) -> int:
         try:
@@ -674,8 +539,8 @@ class _Reader:
         rows_by_env[name] += 1
 
         images = list(image_digests)
-        if self._options.record.began_in_first_release:
-            identity = _prompt_in_first_release(row) or row
+        if self._options.record.split_by == "column":
+            identity = _prompt_column(row) or row
         else:
             identity = prompt_identity(row) or row
             # The same question about two images is two tasks, even if the env shows them in a way of its own.
@@ -683,11 +548,21 @@ class _Reader:
         return content_hash([identity, images] if images else identity)
 
 
-def _prompt_in_first_release(row: Row) -> Any:
+def _prompt_column(row: Row) -> Any:
     for column in ("prompt", "question", "problem"):
         if row.get(column) not in (None, ""):
             return row[column]
     return None
+
+
+def _own_task_set(env: str, split: str, env_kwargs: dict[str, Any], record: DataRecord) -> TaskSet:
+    """An env's own tasks. Those to evaluate on leave out what the starting model was trained on."""
+    tasks = TaskSet(_own_tasks(env, split, env_kwargs), env, env_kwargs)
+    if split == "train" or not len(record.trained) or not 0 < len(tasks) <= _MOST_OWN_TASKS_COMPARED:
+        return tasks
+    rows = [_as_dict(tasks.rows[index]) for index in range(len(tasks))]
+    hashes = np.array([content_hash([question_of(row), row_images(row)]) for row in rows], np.uint64)
+    return tasks.only(record.unseen_rows(SourceHashes(env, hashes, tasks.indices, hashes, hashes)))
 
 
 def _own_tasks(env: str, split: str, env_kwargs: dict[str, Any]) -> Sequence[Row]:

@@ -11,9 +11,8 @@ from verbatim.report.outcomes import EVALUATED, RunScores, uses_in_step, without
 from verbatim.report.pictures import picture_hashes, read_picture
 from verbatim.report.seeds import costs_by_step
 from verbatim.report.tokens import TokenTexts, token_ids, token_spans
-from verbatim.run.branches import is_checkpoint
-from verbatim.run.folder import commit_to_resume, flags_at, in_words, read_config, read_metrics, setting_of
 from verbatim.run.log import read_scores, score_lines
+from verbatim.run.record import Record, in_words, is_checkpoint, read_metrics, record_of_checkpoint
 from verbatim.user_error import UserError
 
 
@@ -64,21 +63,22 @@ def _read_file(file: Path, limit: int) -> _EpisodeFile:
     return content
 
 
-def _tokenizer_name(run: Path, flags: dict[str, Any]) -> str:
-    if (run / "model").exists():
-        return str(run / "model")
-    if is_checkpoint(flags["model"]):  # rollout.py scored a step of another run.
-        trained = Path(flags["model"]).resolve().parents[1]
-        return _tokenizer_name(trained, read_config(trained)["flags"])
-    return flags["model"]  # The run has not saved a model yet.
+def _tokenizer_of(record: Record) -> tuple[str, str | None]:
+    """The model that has the run's tokenizer, and its commit on the Hub."""
+    model = record.flags["model"]
+    if (record.folder / "model").exists():
+        return str(record.folder / "model"), None
+    if is_checkpoint(model):  # rollout.py scored a step of another run.
+        return _tokenizer_of(record_of_checkpoint(model)[0])
+    return model, record.revision("model").commit  # The run has not saved a model yet.
 
 
-def _decode(episodes: list[dict[str, Any]], run: Path, model: str) -> dict[int, str]:
+def _decode(episodes: list[dict[str, Any]], model: str, commit: str | None) -> dict[int, str]:
     """Give the episodes' turns their pieces. Returns the text of each id."""
     ids = set().union(*map(token_ids, episodes))
     if not ids:
         return {}
-    texts = TokenTexts(model, commit_to_resume(str(run), "model", model))
+    texts = TokenTexts(model, commit)
     for episode in episodes:
         texts.add_pieces(episode["turns"])
     return {id: texts.decode(id) for id in ids}
@@ -86,8 +86,8 @@ def _decode(episodes: list[dict[str, Any]], run: Path, model: str) -> dict[int, 
 
 def read_run(run: Path, steps: int, episodes: int, tokenizer: str | None) -> dict[str, Any]:
     """All that the page could show of one run."""
-    config = read_config(run)
-    flags = config["flags"]
+    record = Record.read(run)
+    flags = record.flags
     rows = read_metrics(run)
     row_of_step = {row["step"]: row for row in rows}
     scores = RunScores(flags.get("eval_pass_reward", 1.0), read_scores(run))
@@ -104,7 +104,7 @@ def read_run(run: Path, steps: int, episodes: int, tokenizer: str | None) -> dic
             if kind == "eval":
                 uses = [EVALUATED] * len(content.logged)
             else:
-                uses = uses_in_step(content.logged, flags_at(config, step), row_of_step.get(step, {}))
+                uses = uses_in_step(content.logged, record.at(step).flags, row_of_step.get(step, {}))
                 scores.counts[file.stem] = row_of_step.get(step, {}).get("episode/count", scores.counts[file.stem])
             for episode, use in zip(content.shown, uses, strict=False):
                 episode["use"] = asdict(use)
@@ -115,9 +115,9 @@ def read_run(run: Path, steps: int, episodes: int, tokenizer: str | None) -> dic
     evaluations = sorted(scores.evaluations)
     return {
         "flags": flags,
-        "setting": setting_of(config),
-        "changes": [{"step": change["step"], "text": in_words(change)} for change in config.get("changes", [])],
-        "branched_from": config.get("branched_from"),
+        "setting": record.setting,
+        "changes": [{"step": change["step"], "text": in_words(change)} for change in record.changes],
+        "branched_from": record.branched_from,
         "rows": rows,
         "costs": costs_by_step(rows),
         "episodes": shown,
@@ -126,6 +126,6 @@ def read_run(run: Path, steps: int, episodes: int, tokenizer: str | None) -> dic
         "tasks": {name: list(map(asdict, scores.evaluations[name].scores())) for name in spread(evaluations, steps)},
         "extremes": scores.training.extremes(),
         "has_all_scores": scores.has_all,
-        "tokens": _decode(all_shown, run, tokenizer or _tokenizer_name(run, flags)),
+        "tokens": _decode(all_shown, *((tokenizer, None) if tokenizer else _tokenizer_of(record))),
         "pictures": {name: read_picture(run, name) for name in hashes},
     }

@@ -31,7 +31,8 @@ def settings_of(runs: list[Run]) -> list[Setting]:
     settings = []
     for own_places in places.values():
         own = [runs[place] for place in own_places]
-        settings.append(Setting(_name([run["name"] for run in own]), own_places, _final_row(own, metrics)))
+        name = own[0]["flags"].get("setting") or _name([run["name"] for run in own])
+        settings.append(Setting(name, own_places, _final_row(own, metrics)))
     return settings
 
 
@@ -54,6 +55,8 @@ def _final_row(runs: list[Run], metrics: list[str]) -> dict[str, str]:
             row[metric] += f" ± {stdev(values) / math.sqrt(len(values)):.3f}"
         if 0 < len(values) < len(runs):
             row[metric] += f" (of {len(values)})"
+        if values and metric.startswith("eval/") and any(_last(run, "eval/on_trained_rows") for run in runs):
+            row[metric] += " (on trained rows)"
     return row
 
 

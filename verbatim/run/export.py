@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 
 from verbatim.disk import make_empty_folder, replace_folder
 from verbatim.model_files import StoredLayout, write_weights
+from verbatim.run.record import TRAINED_QUESTIONS_FILE
 from verbatim.user_error import UserError, first_line
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def adapter_folder(model_folder: Path) -> Path:
     return model_folder.with_name(f"{model_folder.name}-adapter")
 
 
-def export(folder: Path, policy: "Policy", template: Any, base_model: str) -> None:
+def export(folder: Path, policy: "Policy", template: Any, base_model: str, run: Path) -> None:
     """Write the fp32 weights, and the tokenizer with the `ChatTemplate` that was used. Every rank must call this.
 
     With LoRA, the weights are the merged ones, and the adapter goes in a folder beside them.
@@ -54,6 +55,8 @@ def export(folder: Path, policy: "Policy", template: Any, base_model: str) -> No
             _write_config(aside, policy.model)
         _write_tokenizer(aside, template)
         _write_generation_config(aside, policy.config.folder, template.stop_ids)
+        if (run / TRAINED_QUESTIONS_FILE).exists():  # A run that starts from this model will not evaluate on them.
+            shutil.copy(run / TRAINED_QUESTIONS_FILE, aside)
         if policy.lora:
             _write_adapter(aside / "adapter", policy.lora, adapter_weights, base_model)
             replace_folder(aside / "adapter", adapter_folder(folder))

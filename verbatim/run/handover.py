@@ -6,11 +6,12 @@ from functools import partial
 
 import torch
 
-from episode import Request
+from episode import Episode, Request
 from verbatim.check import WeightFingerprints
 from verbatim.model_files import load_config
 from verbatim.sampling.engine import Adapter, Engine, Weights
 from verbatim.training.policy import Policy, ShardedModel
+from verbatim.training.teacher import Teacher
 from verbatim.user_error import CheckFailed
 
 
@@ -47,6 +48,17 @@ class Handover:
         if self._gives_adapter:
             self._sync_adapter()
         self._is_first_sync = False
+
+    def teacher_kl(self, episodes: list[Episode]) -> dict[str, float]:
+        """The policy's KL to its teacher on these episodes, if it has one. The engine is awake again after."""
+        usable = [episode for episode in episodes if episode.usable]
+        teacher = next((model for model in self._models if isinstance(model, Teacher)), None)
+        if not (teacher and usable):
+            return {}
+        self.to_trainer()
+        kl = teacher.kl_from(self._policy, usable)
+        self.to_engine(self._engine.version)
+        return {"eval/teacher_kl": kl}
 
     @property
     def _gives_adapter(self) -> bool:

@@ -1,12 +1,13 @@
 """Where a run's results go: the console, JSONL files, and wandb."""
 
+import argparse
 import json
 import math
 import os
 import re
-import time
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,11 @@ from episode import Episode, loggable
 from verbatim.console import say
 from verbatim.disk import append_whole, files_by_step, write_atomically
 from verbatim.ranks import Ranks
-from verbatim.run.folder import RunFolder, has_evaluation, read_config, read_metrics, setting_of
+from verbatim.redaction import hidden, without_secrets
+from verbatim.run.folder import RunFolder
 from verbatim.run.metrics import grouped
+from verbatim.run.record import Record, has_evaluation, read_metrics
+from verbatim.run.shared_flags import json_object
 from verbatim.user_error import UserError, first_line
 
 # The metrics in the console's line, each with its label and its format.
@@ -54,15 +58,6 @@ TROUBLE = (
 )
 
 
-@contextmanager
-def timed(metrics: dict[str, float], phase: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    seconds = time.perf_counter() - start
-    name = f"time/{phase}"
-    metrics[name] = metrics.get(name, 0) + seconds
-
-
 class RunLog:
     """A run's log, which only rank 0 writes. What was logged after `done`, the step that it resumes from, is dropped.
 
@@ -87,10 +82,10 @@ class RunLog:
         self.wandb: WandbLog | None = None
         if folder and ranks.is_main:
             self.path = folder.path
-            folder.record(done)
+            folder.commit(done)
             self._drop_later_steps()
             if wandb_project:
-                self.wandb = WandbLog(wandb_project, self.path, read_config(self.path), say)
+                self.wandb = WandbLog(wandb_project, folder.record)
             if done:
                 say(f"resuming {folder.typed_path} after step {done}")
             else:
@@ -149,6 +144,8 @@ class RunLog:
             of_one_set = _SCORE_OF_A_SET.fullmatch(name)
             if of_one_set:
                 parts.append(f"{of_one_set[1]} {value:.3f}")
+        if metrics.get("eval/on_trained_rows"):
+            parts.append("(on trained rows)")
         if metrics.get("eval/unscored"):
             parts.append(f"over all tasks {metrics['eval/reward_all']:.3f}")
         for name in TROUBLE:
@@ -309,34 +306,51 @@ TABLE_EPISODES = 8
 TIMEOUT_SECONDS = 30
 
 
+@contextmanager
+def _command_line_without_secrets() -> Iterator[None]:
+    """wandb records `sys.argv` as it starts."""
+
+    def hidden_json(found: re.Match[str]) -> str:
+        with suppress(argparse.ArgumentTypeError):
+            return json.dumps(hidden(json_object(found[0])))
+        return found[0]
+
+    typed = sys.argv
+    sys.argv = [without_secrets(re.sub(r"(?s)\{.*\}", hidden_json, word)) for word in typed]
+    try:
+        yield
+    finally:
+        sys.argv = typed
+
+
 class WandbLog:
-    def __init__(self, project: str, folder: Path, config: dict[str, Any], say: Callable[[str], None]) -> None:
+    def __init__(self, project: str, record: Record) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         os.environ.setdefault("WANDB_SILENT", "true")
         import wandb
 
         self.wandb = wandb
-        self.say = say
         self.warned = False
         self.run: Any = None
         timeout = float(os.environ.get("WANDB_INIT_TIMEOUT", TIMEOUT_SECONDS))
         for mode in (None, "offline"):  # first as the user has set wandb up, and then without its server
             try:
-                self._start(project, folder, config, mode, timeout)
+                with _command_line_without_secrets():
+                    self._start(project, record, mode, timeout)
                 break
             except Exception as error:
                 how = " offline" if mode else ""
                 say(f"warning: wandb did not start{how}: {first_line(error)}")
                 self._attempt(wandb.teardown)  # its service still holds the run's id
 
-    def _start(self, project: str, folder: Path, config: dict[str, Any], mode: Any, timeout: float) -> None:
+    def _start(self, project: str, record: Record, mode: Any, timeout: float) -> None:
         self.run = self.wandb.init(
             project=project,
-            id=config["id"],
-            name=folder.resolve().name,
-            group=os.environ.get("WANDB_RUN_GROUP") or setting_of(config),
-            dir=folder,
-            config={**config["flags"], "git_commit": config["git_commit"]},
+            id=record.id,
+            name=record.folder.resolve().name,
+            group=os.environ.get("WANDB_RUN_GROUP") or record.setting,
+            dir=record.folder,
+            config={**record.flags, "script": record.script, "git_commit": record.git_commit},
             resume="allow",
             mode=mode,
             settings=self.wandb.Settings(console="off", init_timeout=timeout, finish_timeout=TIMEOUT_SECONDS),
@@ -344,9 +358,9 @@ class WandbLog:
         # Plot against our own step, because wandb's may not go back, and a resumed run does.
         self.run.define_metric("*", step_metric="step")
         if self.run.url:
-            self.say(f"wandb: {self.run.url}")
+            say(f"wandb: {self.run.url}")
         else:
-            self.say(f"wandb: offline; upload with: wandb sync {Path(self.run.dir).parent}")
+            say(f"wandb: offline; upload with: wandb sync {Path(self.run.dir).parent}")
 
     def log(self, row: dict[str, Any], episodes: Sequence[Episode], eval_episodes: Sequence[Episode]) -> None:
         def send() -> None:
@@ -369,7 +383,7 @@ class WandbLog:
             action()
         except Exception as error:
             if not self.warned:
-                self.say(f"warning: wandb failed, and the run goes on: {first_line(error)}")
+                say(f"warning: wandb failed, and the run goes on: {first_line(error)}")
             self.warned = True
 
     def _table(self, step: int, episodes: Sequence[Episode]) -> Any:

@@ -138,6 +138,13 @@ def summarise_evaluation(episodes: list[Episode], samples: int, pass_reward: flo
     return {f"eval/{name}": value for name, value in metrics.items()}
 
 
+def held_out_loss(policy: Any, sets: dict[str, list[Episode]]) -> dict[str, float]:
+    """SFT's evaluation: the mean negative log-prob over the tokens of all sets, and of each where there are several."""
+    losses = {f"eval/data/{name}/loss": -float(policy.logprobs(episodes).mean()) for name, episodes in sets.items()}
+    token_counts = [sum(episode.sampled_tokens for episode in episodes) for episodes in sets.values()]
+    return {"eval/loss": fmean(losses.values(), token_counts)} | (losses if len(sets) > 1 else {})
+
+
 def _scores(episodes: list[Episode], samples: int, pass_reward: float) -> dict[str, float]:
     """The mean reward, its standard error and pass@k. Each task counts once, however many of its samples are usable."""
     groups = grouped(episode for episode in episodes if episode.usable).values()

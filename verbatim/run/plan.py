@@ -14,6 +14,7 @@ from verbatim.hardware import compute_dtype
 from verbatim.loading import in_start_folder
 from verbatim.model_files import context_limit, fetch_config, load_config
 from verbatim.ranks import Ranks
+from verbatim.run.shared_flags import as_typed
 from verbatim.training.memory import FAMILIES, GIB, Held, MemorySettings, Shape
 from verbatim.training.sequence_parallel import check_size, sizes_that_work
 from verbatim.user_error import UserError
@@ -192,12 +193,7 @@ def _as_flags(plan: Plan) -> str:
     settings = asdict(plan.settings)
     if not plan.job.engine:
         del settings["tensor_parallel"], settings["gpu_memory_fraction"]
-    words = []
-    for name, value in settings.items():
-        flag = f"--{name.replace('_', '-')}"
-        if value is not False:
-            words.append(flag if value is True else f"{flag} {value}")
-    return " ".join(words)
+    return " ".join(as_typed(name, value) for name, value in settings.items() if value is not False)
 
 
 def print_plan(args: argparse.Namespace, has_critic: bool = False) -> int:

@@ -1,10 +1,11 @@
 """The flags that several scripts take. Nothing heavy is imported here, so that --help answers at once.
 
-A new flag's default must give the behaviour that runs had before it: a saved run that lacks the flag is read that way.
+A flag declares its `kind` where it is added. Without one, it decides what is learned.
 """
 
 import argparse
 import ast
+import enum
 import json
 import math
 import os
@@ -20,6 +21,7 @@ from typing import Any, NoReturn
 from verbatim.console import say
 from verbatim.data.tasks import as_list
 from verbatim.loading import BUILT_IN
+from verbatim.redaction import hidden, without_secrets
 from verbatim.sampling.conversation import MAX_RUNNING_EPISODES
 from verbatim.templates.reply_parser import TOOL_FORMATS
 from verbatim.user_error import UserError
@@ -28,30 +30,69 @@ from verbatim.user_error import UserError
 _MAY_BE_INFINITE = {"max_logprob_gap"}
 
 
-class _Flags(argparse.Namespace):
-    """A script's flags, with the parser's `defaults` and the names of those that were `given`, which `vars` omits."""
+class Kind(enum.Flag):
+    """What a flag decides, and so what a resume, a scoring and the report make of a change to it."""
 
-    __slots__ = ("defaults", "given")
+    FREE = 0  # How fast or how visibly a run goes.
+    LEARNS = enum.auto()  # What is learned. A resume changes it only with --allow-changes.
+    MEASURES = enum.auto()  # What an evaluation measures. Those before and after a change cannot be compared.
+    LENGTH = enum.auto()  # When the run ends.
+    MEMORY = enum.auto()  # The plan chooses it at each start, unless the user has given it.
+    ONE_START = enum.auto()  # No later start takes it over.
+    BOTH = LEARNS | MEASURES
+    DECIDES_RESULT = LEARNS | MEASURES | LENGTH
 
 
-class Parser(argparse.ArgumentParser):
+class ParsedFlags(argparse.Namespace):
+    """A script's flags. The attributes below say where they came from, and `vars` leaves those out."""
+
+    __slots__ = ("cleared", "defaults", "given", "inherited", "kinds")
+
+    given: set[str]  # The user typed these, now or at an earlier start.
+    inherited: set[str]  # Those of them that come from an earlier start.
+    cleared: set[str]  # --flag=None has sent these back to their defaults.
+    defaults: dict[str, Any]  # as they are before any preset
+    kinds: dict[str, Kind]
+
+
+class _TakesKinds(argparse._ActionsContainer):
+    def add_argument(self, *names: Any, kind: Kind = Kind.LEARNS, **settings: Any) -> Any:
+        action: Any = super().add_argument(*names, **settings)
+        action.kind = kind
+        return action
+
+
+class _Group(_TakesKinds, argparse._ArgumentGroup):
+    pass
+
+
+class Parser(_TakesKinds, argparse.ArgumentParser):
+    def add_argument_group(self, *names: Any, **settings: Any) -> Any:
+        self._action_groups.append(_Group(self, *names, **settings))
+        return self._action_groups[-1]
+
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        defaults = self._plain_defaults
+        flags = ParsedFlags()
+        flags.defaults = self._plain_defaults
+        flags.kinds = {action.dest: getattr(action, "kind", Kind.LEARNS) for action in self._actions}
         already_shown = set(self._notes)  # A preset takes a second parse.
         try:
-            words = with_files_read(sys.argv[1:] if args is None else list(args), self._option_string_actions)
+            words = with_files_read([*map(str, sys.argv[1:] if args is None else args)], self._option_string_actions)
         except ValueError as error:
             self.error(str(error))
         words, cleared = in_usual_spelling(words, self._option_string_actions)
-        parsed = super().parse_args(words, namespace)
-        vars(parsed).update(cleared)
-        place_trial(parsed)
-        self._refuse_non_finite(parsed)
+        super().parse_args(words, flags)
+        flags.cleared = {name for name, value in cleared.items() if value is None}
+        vars(flags).update(cleared | {name: self.get_default(name) for name in flags.cleared})
+        hidden(vars(flags))  # From here on, nothing that is printed shows a secret.
+        place_trial(flags)
+        self._refuse_non_finite(flags)
         for note in sorted(self._notes - already_shown):
             say(f"note: {note}")
         named = [self._option_string_actions.get(word.partition("=")[0]) for word in words]
-        given = {action.dest for action in named if action} | set(cleared)
-        return parsed if namespace else _as_flags(vars(parsed), defaults, given)
+        flags.given = ({action.dest for action in named if action} | set(cleared)) - flags.cleared
+        flags.inherited = set()
+        return flags
 
     @cached_property
     def _notes(self) -> set[str]:
@@ -63,7 +104,7 @@ class Parser(argparse.ArgumentParser):
         return super().format_help()
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message} (see --help)\n")
+        self.exit(2, f"error: {without_secrets(message)} (see --help)\n")
 
     def _refuse_non_finite(self, parsed: argparse.Namespace) -> None:
         """Refuse inf and nan in every flag, whatever its type, and so also in those that a fork adds."""
@@ -165,7 +206,7 @@ def json_object(text: str) -> dict[str, Any]:
     except ValueError:
         value = _as_python_writes_it(text)
     if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError(f"""must be a JSON object such as '{{"name": 1}}', not {text}""")
+        raise argparse.ArgumentTypeError("""must be a JSON object such as '{"name": 1}'""")
     return value
 
 
@@ -200,107 +241,107 @@ def add_model_flags(parser: Parser) -> None:
 
 def add_template_flags(parser: Parser) -> None:
     add = parser.add_argument_group("template").add_argument
-    add("--chat-template", metavar="NAME_OR_FILE",
+    add("--chat-template", kind=Kind.BOTH, metavar="NAME_OR_FILE",
         help="A Jinja file, or one of chatml, qwen3_with_thinking and qwen3_without_thinking. "
              "If not given, the model's own template is used.")
-    add("--chat-template-kwargs", type=json_object, default={}, metavar="JSON",
+    add("--chat-template-kwargs", kind=Kind.BOTH, type=json_object, default={}, metavar="JSON",
         help="""Variables for the template, such as '{"enable_thinking": false}'.""")
-    add("--tool-format", choices=["auto", *TOOL_FORMATS], default="auto",
+    add("--tool-format", kind=Kind.BOTH, choices=["auto", *TOOL_FORMATS], default="auto",
         help="How the model writes a tool call. auto finds that out from the template.")
-    add("--processor-kwargs", type=json_object, default={}, metavar="JSON",
+    add("--processor-kwargs", kind=Kind.BOTH, type=json_object, default={}, metavar="JSON",
         help="Settings of the model's image processor, for the engine and the trainer alike.")
-    add("--raw-prompts", action="store_true",
+    add("--raw-prompts", kind=Kind.BOTH, action="store_true",
         help="Send a prompt that is a string as it is, with no chat template, as base models need.")
 
 
 def add_data_flags(add: Callable[..., Any]) -> None:
     add("--data-weights", type=POSITIVE, nargs="+", metavar="X",
         help="For each source of --data, its share of the rows that are drawn. If not given, they go by size.")
-    add("--skip-bad-rows", action="store_true",
+    add("--skip-bad-rows", kind=Kind.FREE, action="store_true",
         help="Leave out the rows that cannot be used, and say how many there are, instead of stopping at the first.")
 
 
 def add_rollout_flags(parser: Parser) -> None:
     add = parser.add_argument_group("task").add_argument
-    add("--env", metavar="NAME",
+    add("--env", kind=Kind.BOTH, metavar="NAME",
         help="file.py:name or package.module:name, where name is an Env class, a reward function or a list of those. "
              f"Or one of {', '.join(BUILT_IN)}. "
              "If not given, each row names its own env.")
-    add("--env-kwargs", type=json_object, default={}, metavar="JSON",
+    add("--env-kwargs", kind=Kind.BOTH, type=json_object, default={}, metavar="JSON",
         help="Keyword arguments for the env's constructor, or for the reward functions.")
-    add("--reward-weights", type=bounded(float, -1e9, 1e9), nargs="+", metavar="X",
+    add("--reward-weights", kind=Kind.BOTH, type=bounded(float, -1e9, 1e9), nargs="+", metavar="X",
         help="If --env names a list of reward functions, a weight for each. If not given, all are 1.")
     add("--data", action=Sources,
         help="The tasks: JSONL, JSON, CSV, TSV or Parquet files, or Hub data sets as NAME[:CONFIG[:SPLIT]].")
-    add("--eval-data", action=Sources,
+    add("--eval-data", kind=Kind.BOTH, action=Sources,
         help="Sets of tasks to evaluate on, each reported by its name. With --data alone, a part of that is held out.")
     add_data_flags(add)
-    add("--env-timeout", type=POSITIVE, default=600.0, metavar="SECONDS",
+    add("--env-timeout", kind=Kind.FREE, type=POSITIVE, default=600.0, metavar="SECONDS",
         help="An episode fails if one call of its env takes longer than this.")
-    add("--env-processes", type=COUNT_OR_ALL, default=0,
+    add("--env-processes", kind=Kind.FREE, type=COUNT_OR_ALL, default=0,
         help="Run each episode's env in a worker process, with at most this many calls at once on each rank. "
              "-1 shares out the cores. With 0, only an env that sets own_process runs there.")
-    add("--agent-host", default="127.0.0.1", metavar="ADDRESS",
+    add("--agent-host", kind=Kind.FREE, default="127.0.0.1", metavar="ADDRESS",
         help="The address on which the endpoint for agents listens. Change it only for agents in containers or on "
              "other hosts: the endpoint has no TLS.")
-    add("--reward-model",
+    add("--reward-model", kind=Kind.BOTH,
         help="A sequence-classification model whose score is added to the last turn's reward.")
-    add("--reward-model-weight", type=bounded(float, -1e9, 1e9), default=1.0,
+    add("--reward-model-weight", kind=Kind.BOTH, type=bounded(float, -1e9, 1e9), default=1.0,
         help="The reward model's score is multiplied by this.")
-    add("--reward-model-url", nargs="+", default=[], metavar="URL",
+    add("--reward-model-url", kind=Kind.FREE, nargs="+", default=[], metavar="URL",
         help="vLLM servers that run the reward model. If not given, it runs on the trainer's devices.")
-    add("--reward-model-timeout", type=POSITIVE, default=60.0, metavar="SECONDS",
+    add("--reward-model-timeout", kind=Kind.FREE, type=POSITIVE, default=60.0, metavar="SECONDS",
         help="The time limit for each request to those servers.")
 
     add = parser.add_argument_group("rollout").add_argument
-    add("--retokenize", action="store_true",
+    add("--retokenize", kind=Kind.BOTH, action="store_true",
         help="Render the whole history again for each turn, instead of appending to the last prompt.")
-    add("--single-message", action="store_true",
+    add("--single-message", kind=Kind.BOTH, action="store_true",
         help="Keep the whole episode in one assistant message: an observation's text directly follows the reply.")
-    add("--max-turns", type=COUNT, default=4,
+    add("--max-turns", kind=Kind.BOTH, type=COUNT, default=4,
         help="The most replies in an episode, or the most calls that an agent may make.")
-    add("--max-turn-tokens", type=COUNT, default=256,
+    add("--max-turn-tokens", kind=Kind.BOTH, type=COUNT, default=256,
         help="The most sampled tokens in a reply.")
-    add("--max-context-tokens", type=bounded(int, 2),
+    add("--max-context-tokens", kind=Kind.BOTH, type=bounded(int, 2),
         help="The most tokens in a prompt and its reply. If not given, it is 4096 or the model's lower limit.")
-    add("--temperature", type=NOT_NEGATIVE, default=1.0,
+    add("--temperature", kind=Kind.BOTH, type=NOT_NEGATIVE, default=1.0,
         help="The temperature for sampling.")
-    add("--stop", nargs="+", action="extend", default=[],
+    add("--stop", kind=Kind.BOTH, nargs="+", action="extend", default=[],
         help="Strings that end a reply. They stay part of it.")
-    add("--max-running-episodes", type=COUNT, default=MAX_RUNNING_EPISODES,
+    add("--max-running-episodes", kind=Kind.FREE, type=COUNT, default=MAX_RUNNING_EPISODES,
         help="The most episodes in flight on each engine. The others wait, which is no part of any timeout.")
-    add("--batched", action="store_true",
+    add("--batched", kind=Kind.FREE, action="store_true",
         help="Wait for all episodes at each turn. This is slower, but the batches no longer depend on timing, so a "
              "run on a CPU is reproducible.")
 
     add = parser.add_argument_group("engine").add_argument
-    add("--engine", choices=["auto", "vllm", "transformers"], default="auto",
+    add("--engine", kind=Kind.FREE, choices=["auto", "vllm", "transformers"], default="auto",
         help="The library that samples the replies. auto is vllm if that is installed.")
-    add("--tensor-parallel", type=COUNT, default=1,
+    add("--tensor-parallel", kind=Kind.MEMORY, type=COUNT, default=1,
         help="The number of ranks that share one engine.")
-    add("--gpu-memory-fraction", type=PROBABILITY, default=0.5,
+    add("--gpu-memory-fraction", kind=Kind.MEMORY, type=PROBABILITY, default=0.5,
         help="The share of each GPU that vLLM takes while it is awake.")
-    add("--cpu-kv-cache-gib", type=POSITIVE, default=1.0,
+    add("--cpu-kv-cache-gib", kind=Kind.FREE, type=POSITIVE, default=1.0,
         help="The size of the engine's cache on a CPU, for each rank.")
-    add("--engine-kwargs", type=json_object, default={}, metavar="JSON",
+    add("--engine-kwargs", kind=Kind.FREE, type=json_object, default={}, metavar="JSON",
         help="More arguments for vLLM's LLM class. Those that would make it sample another policy are refused.")
 
     add = parser.add_argument_group("evaluation").add_argument
-    add("--eval-tasks", type=COUNT_OR_ALL, default=256,
+    add("--eval-tasks", kind=Kind.MEASURES, type=COUNT_OR_ALL, default=256,
         help="Evaluate on at most this many tasks of each set, which are the same in every run. -1 takes all.")
-    add("--eval-samples", type=COUNT, default=1,
+    add("--eval-samples", kind=Kind.FREE, type=COUNT, default=1,
         help="The number of episodes for each of those tasks. Above 1, pass@k is reported.")
-    add("--eval-temperature", type=NOT_NEGATIVE,
+    add("--eval-temperature", kind=Kind.MEASURES, type=NOT_NEGATIVE,
         help="The temperature for evaluation, where 0 is greedy. If not given, it is --temperature.")
-    add("--eval-pass-reward", type=float, default=1.0,
+    add("--eval-pass-reward", kind=Kind.FREE, type=float, default=1.0,
         help="For pass@k, an episode passes if it earns at least this reward.")
-    add("--eval-top-p", type=PROBABILITY, default=1.0,
+    add("--eval-top-p", kind=Kind.MEASURES, type=PROBABILITY, default=1.0,
         help="Top-p for evaluation. Training always samples from the whole distribution.")
 
 
 def add_optimizer_flags(parser: Parser, lr: float) -> None:
     add = parser.add_argument_group("optimizer").add_argument
-    add("--steps", type=COUNT, default=100,
+    add("--steps", kind=Kind.LENGTH, type=COUNT, default=100,
         help="The number of steps in all. A larger number extends a finished run.")
     add("--lr", type=NOT_NEGATIVE, default=lr,
         help="The learning rate. LoRA needs about ten times the usual one.")
@@ -318,55 +359,47 @@ def add_optimizer_flags(parser: Parser, lr: float) -> None:
         help="The adapters are scaled by this, divided by their rank.")
 
     add = parser.add_argument_group("memory", "On GPUs, the plan chooses those that are not given.").add_argument
-    add("--micro-batch-tokens", type=COUNT, default=4096,
+    add("--micro-batch-tokens", kind=Kind.MEMORY, type=COUNT, default=4096,
         help="The most tokens in one forward pass. A longer sequence is still computed whole, and the branches of a "
              "long one may add up to half as much again.")
-    add("--activation-checkpointing", action="store_true",
+    add("--activation-checkpointing", kind=Kind.MEMORY, action="store_true",
         help="Save memory by computing each layer again in the backward pass.")
-    add("--sequence-parallel", type=COUNT, default=1, metavar="N",
+    add("--sequence-parallel", kind=Kind.MEMORY, type=COUNT, default=1, metavar="N",
         help="N neighbouring ranks share each micro-batch, so that each holds an Nth of a long sequence.")
-    add("--offload-optimizer", action="store_true",
+    add("--offload-optimizer", kind=Kind.MEMORY, action="store_true",
         help="Keep AdamW's moments on the host, and bring them to the device for one weight at a time.")
-    add("--plan", type=_devices, metavar="GPUSxGIB",
+    add("--plan", kind=Kind.ONE_START, type=_devices, metavar="GPUSxGIB",
         help="Such as 8x80. Print what the run needs on 8 GPUs of 80 GiB, and exit with 0 if it fits and 1 if not.")
-    add("--hybrid-shard", action="store_true",
+    add("--hybrid-shard", kind=Kind.FREE, action="store_true",
         help="Shard the model within each node, and replicate it across nodes.")
 
 
 def add_run_flags(parser: Parser) -> Callable[..., Any]:
     """Add the flags of a run. Returns the function that adds another to their group."""
     add = parser.add_argument_group("run").add_argument
-    add("--out", metavar="FOLDER",
-        help="The run's folder. A run that is already there is resumed. If not given, a new one is made under runs/.")
+    add("--out", kind=Kind.ONE_START, metavar="FOLDER",
+        help="The run's folder. A run that is already there is resumed, with its own flags as the defaults. "
+             "If not given, a new one is made under runs/.")
     add("--seed", type=COUNT_OR_ZERO, default=0,
         help="The seed for the order of the data, and for sampling.")
-    add("--save-every", type=COUNT_OR_ZERO, default=20,
+    add("--save-every", kind=Kind.FREE, type=COUNT_OR_ZERO, default=20,
         help="The number of steps between checkpoints. A run also saves when it ends or is stopped, even with 0.")
-    add("--keep-checkpoints", type=_count_or_all_checkpoints, default=2,
+    add("--keep-checkpoints", kind=Kind.FREE, type=_count_or_all_checkpoints, default=2,
         help="How many of the newest checkpoints to keep. -1 keeps all.")
-    add("--keep-best", action="store_true",
+    add("--keep-best", kind=Kind.FREE, action="store_true",
         help="Also save and keep the checkpoint with the best evaluation so far.")
-    add("--allow-changes", action="store_true",
+    add("--allow-changes", kind=Kind.ONE_START, action="store_true",
         help="Resume although flags that decide what is learned have changed, such as --lr or --data. "
              "The weights, the optimizer and the step are kept, and config.json records each change.")
-    add("--eval-every", type=COUNT_OR_ZERO, default=20,
+    add("--eval-every", kind=Kind.FREE, type=COUNT_OR_ZERO, default=20,
         help="The number of steps between evaluations. A run also evaluates at its start and end. 0 never evaluates.")
-    add("--wandb-project",
+    add("--setting", kind=Kind.FREE, metavar="NAME",
+        help="The name under which the report and wandb pool this run with its other seeds. If not given, runs are "
+             "pooled if their records differ in nothing that decides a result but the seed.")
+    add("--wandb-project", kind=Kind.FREE,
         help="Also log to this project of Weights & Biases.")
     return add
 # fmt: on
-
-
-def _as_flags(values: dict[str, Any], defaults: dict[str, Any], given: set[str]) -> _Flags:
-    flags = _Flags(**values)
-    flags.defaults = defaults
-    flags.given = given
-    return flags
-
-
-def is_due(step: int, every: int, last_step: int) -> bool:
-    """Whether a step is one to evaluate or save at. `every` is --eval-every or --save-every."""
-    return every > 0 and (step % every == 0 or step == last_step)
 
 
 def check_run_flags(args: argparse.Namespace) -> None:
@@ -444,7 +477,7 @@ def _words_in(file: Path) -> list[str]:
 def in_usual_spelling(words: list[str], actions: Actions) -> tuple[list[str], dict[str, Any]]:
     """The usual words for what wandb writes, such as --max_turns=3, --retokenize=False and Python's lists.
 
-    No word turns off a switch or empties a flag, so the values to set for that are returned too, by name.
+    No word turns off a switch or clears a flag, so those are returned too, by name. None stands for the default.
     """
     result: list[str] = []
     cleared: dict[str, Any] = {}
@@ -463,7 +496,7 @@ def in_usual_spelling(words: list[str], actions: Actions) -> tuple[list[str], di
                 result.append(flag)
             else:
                 cleared[action.dest] = flag.startswith("--no-")
-        elif value == "None" and action.default is None and (action.type or trial_id()):
+        elif value in ("None", "false", "False"):
             cleared[action.dest] = None
         else:
             result += _with_value(flag, action, value)
@@ -480,6 +513,17 @@ def _with_value(flag: str, action: argparse.Action, value: str) -> list[str]:
     if is_whole and re.fullmatch(r"-?\d+\.0", value):  # A sweep's q_uniform gives floats.
         value = value.removesuffix(".0")
     return [f"{flag}={value}"]
+
+
+def as_typed(name: str, value: Any) -> str:
+    """A flag with this value, as the user would type it."""
+    flag = f"--{name.replace('_', '-')}"
+    if value is True:
+        return flag
+    if value is False or value is None or value == []:
+        return f"{flag}={'false' if value is False else None}"
+    items = value if isinstance(value, list) else [value]
+    return shlex.join([flag, *(json.dumps(item) if isinstance(item, dict) else str(item) for item in items)])
 
 
 def trial_id() -> str | None:

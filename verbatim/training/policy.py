@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from episode import Turn
+from episode import Episode, Turn
 from verbatim import model_files
 from verbatim.console import say
 from verbatim.model_files import load_config
@@ -29,6 +29,7 @@ from verbatim.training.lora import Lora
 from verbatim.training.optimizer import ManagedOptimizer
 from verbatim.training.prefix_tree import MicroBatch, PlacedTurn, build_paths, deal, pack
 from verbatim.training.sharding import ModelConfig, empty_model, fill, load_shards, shard
+from verbatim.training.token_batch import TokenBatch
 from verbatim.user_error import UserError
 
 # It takes a micro-batch's outputs, entropies and token indices, each [tokens of the micro-batch].
@@ -339,6 +340,21 @@ class Policy(ShardedModel):
             weights[f"base_model.model.{module}.lora_A.weight"] = a.cpu()
             weights[f"base_model.model.{module}.lora_B.weight"] = b.cpu()
         return weights
+
+    @torch.no_grad()
+    def load_adapter(self, weights: dict[str, torch.Tensor]) -> None:
+        """Take what `adapter_weights` has given."""
+        assert self.lora
+        for module in self.lora.layers:
+            for letter, factor in zip("AB", self.lora.factors(module), strict=True):
+                whole = weights[f"base_model.model.{module}.lora_{letter}.weight"].to(self.ranks.device)
+                assert isinstance(factor, DTensor)
+                factor.copy_(distribute_tensor(whole, factor.device_mesh, factor.placements, src_data_rank=None))
+
+    def logprobs(self, episodes: list[Episode]) -> torch.Tensor:
+        """[tokens]: its log-prob of each trained token."""
+        batch = TokenBatch(episodes)
+        return self.score(batch.turns(batch.everything), batch.size).outputs
 
     def _language_model_state(self) -> dict[str, torch.Tensor]:
         """Without adapters, towers, and the second name of a tied weight."""

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from episode import Episode
 from verbatim.console import say
 from verbatim.model_files import can_take_images, end_token_ids, load_config, load_tokenizer
@@ -14,7 +12,6 @@ from verbatim.training.check import TurnFault
 from verbatim.training.policy import Policy
 from verbatim.training.prefix_tree import MicroBatch
 from verbatim.training.sharding import ModelConfig
-from verbatim.training.token_batch import TokenBatch
 from verbatim.user_error import UserError
 
 
@@ -62,25 +59,19 @@ class Teacher(Policy):
         tokens = " or ".join(template.codec.decode([id]) for id in self.root.ending_ids)
         say(f"note: the teacher and the student may end on different tokens, so it scores {tokens} as one ending.")
 
-    def view_of(self, episodes: list[Episode]) -> tuple[TokenBatch, dict[str, float]]:
-        """The episodes' sampled tokens, in their order but with the hints in their prompts, and how many got one."""
+    def view_of(self, episodes: list[Episode]) -> tuple[list[Episode], dict[str, float]]:
+        """The episodes with the hints in their prompts, and how many got one."""
         if self.with_hint is None:
-            return TokenBatch(episodes), {}
+            return episodes, {}
         hinted = [self.with_hint(episode) for episode in episodes]
         unhinted_count = sum(one is None for one in hinted)
-        batch = TokenBatch([one or episode for one, episode in zip(hinted, episodes, strict=True)])
-        return batch, {"episode/hinted": len(episodes) - unhinted_count, "episode/unhinted": unhinted_count}
-
-    def logprobs(self, batch: TokenBatch) -> Tensor:
-        """[tokens]: its log-prob of each token that the student sampled."""
-        return self.score(batch.turns(batch.everything), batch.size).outputs
+        view = [one or episode for one, episode in zip(hinted, episodes, strict=True)]
+        return view, {"episode/hinted": len(episodes) - unhinted_count, "episode/unhinted": unhinted_count}
 
     def kl_from(self, student: Policy, episodes: list[Episode]) -> float:
         """An estimate of KL(student, teacher) for each token, from episodes that the student sampled."""
-        batch = TokenBatch(episodes)
-        student_logprobs = student.score(batch.turns(batch.everything), batch.size).outputs
         own_view, _ = self.view_of(episodes)
-        return float((student_logprobs - self.logprobs(own_view)).mean())
+        return float((student.logprobs(episodes) - self.logprobs(own_view)).mean())
 
     def _checked(self, run: list[Any]) -> tuple[MicroBatch, list[TurnFault]]:
         """Models pad their vocabularies to different sizes, as Qwen2.5's do. Its last id stands in for any more."""

@@ -10,6 +10,7 @@ from typing import Any
 from envs.base import Env, Step
 from envs.tools import ToolEnv, tool_schema
 from verbatim.loading import load, name_of
+from verbatim.redaction import hidden
 from verbatim.user_error import UserError
 from verbatim.workers.calls import checked_messages, run_agent
 from verbatim.workers.processes import Pool, Process
@@ -102,6 +103,7 @@ def _example_tool(text: str) -> None:
 
 def _make_env(_: None, source: str | bytes, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     global _env
+    hidden(kwargs)  # This process must know the secrets too, to keep them out of what tools raise.
     _env = _find_class(source)(*args, **kwargs)
 
 

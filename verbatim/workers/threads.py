@@ -16,8 +16,8 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from envs.base import without_keys
 from verbatim.console import is_debugging
+from verbatim.redaction import without_secrets
 from verbatim.user_error import UserError
 
 T = TypeVar("T")
@@ -40,8 +40,8 @@ class CallStopped(BaseException):
 
 def describe_failure(error: BaseException) -> str:
     if isinstance(error, UserError):
-        return without_keys(str(error))
-    return without_keys("".join(traceback.format_exception(error)).strip())
+        return str(error)
+    return without_secrets("".join(traceback.format_exception(error)).strip())
 
 
 class Worker:
