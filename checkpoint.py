@@ -4,11 +4,11 @@ python checkpoint.py runs/mine/checkpoints/step-000010 exported/
 """
 
 import argparse
-import hashlib
 import json
 import shutil
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ from verbatim.console import say
 from verbatim.disk import files_by_step, make_empty_folder, replace_folder
 from verbatim.loading import in_start_folder
 from verbatim.model_files import quiet_libraries
-from verbatim.run import shared_flags
+from verbatim.run import shared_flags, state
 from verbatim.run.export import adapter_folder, export
 from verbatim.run.record import MANIFEST_FILE, Record, read_manifest, read_metrics, record_of_checkpoint
 from verbatim.templates.served import serve_command
@@ -26,14 +26,15 @@ from verbatim.user_error import UserError, first_line, run_script
 
 if TYPE_CHECKING:
     from verbatim.ranks import Ranks
+    from verbatim.run.shards import Shard
     from verbatim.training.policy import Policy, ShardedModel
     from verbatim.training.sharding import ModelConfig
 
-FILE_BYTES = 2**28  # a file passes through host memory whole
+STATE_FILE = "state.json"
 
 
 class Checkpoints:
-    """A checkpoint is safetensors shards and a manifest of their hashes. Nothing in it is pickled.
+    """A checkpoint is safetensors shards, a loop's `run.state`, and a manifest of hashes. Nothing is pickled.
 
     The data's order, the seeds and the learning rate are functions of the step, and need no saving.
     """
@@ -47,6 +48,9 @@ class Checkpoints:
         self.keep = keep  # -1 keeps all.
         self._keeps_best = keep_best
         self.notes: dict[str, Any] = {}  # More entries for the manifest of the next save. `load` reads them back.
+        self.state: dict[Any, Any] = {}  # Likewise, a snapshot of `run.state`. It is replaced, and never changed.
+        self.has_failed = False  # After a write that failed, another would fail too.
+        self._writing: Future[None] | None = None
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
@@ -77,7 +81,10 @@ class Checkpoints:
 
     def is_best(self, step: int) -> bool:
         """For --keep-best: whether the step's logged evaluation beats that of every checkpoint that is comparable."""
-        return self._keeps_best and self.ranks.on_main(lambda: step in self._best_of([*self.steps(), step]))
+        if not self._keeps_best:
+            return False
+        self.wait()
+        return self.ranks.on_main(lambda: step in self._best_of([*self.steps(), step]))
 
     def damage(self, step: int) -> str | None:
         """What is wrong with a checkpoint, or None if it is sound."""
@@ -95,41 +102,35 @@ class Checkpoints:
         return None
 
     def save(self, step: int, models: Mapping[str, "ShardedModel"]) -> None:
-        """Write aside, rename, and only then prune: a kill or a full disk at any point leaves the last one whole."""
-        import torch.distributed.checkpoint as dcp
+        """Save the step, unless it has been saved. If the hosts have room for a copy, training goes on meanwhile."""
+        from verbatim.run.shards import copied_to_host, hosts_have_room, own_shards
 
+        self.wait()
         self._set_damaged_aside()
-        aside = self.folder / "partial"
-        state = _state(models)
+        if not step or step in self.ranks.on_main(self.steps):
+            return
+        shards = own_shards(_tensors_of(models), self.ranks)
+        has_room = hosts_have_room(shards, self.ranks)
+        if has_room:
+            shards = copied_to_host(shards)
         layouts = {role: model.managed_optimizer.layout() for role, model in models.items() if model.managed_optimizer}
-        # Weights that have become NaN are saved to be looked at, but must not push out the last sound ones.
-        is_finite = all(self.ranks.gather(_is_finite_here(state)))
-        file_of = {}  # the number of the file that each tensor goes in
-        total_bytes = 0
-        for name, tensor in state.items():
-            file_of[name] = 1 + total_bytes // (FILE_BYTES * self.ranks.count)
-            total_bytes += tensor.nbytes
-        for of_rank in self.ranks.gather(file_of):  # An optimizer may have tensors that only one rank holds.
-            file_of = of_rank | file_of
-        try:
-            self.ranks.on_main(lambda: make_empty_folder(aside))
-            writer = dcp.HuggingFaceStorageWriter(str(aside), file_of, save_distributed=True)
-            dcp.save(state, storage_writer=writer, process_group=self.ranks.host_group)
-            manifest = json.dumps(
-                {"step": step, "sha256": self._hashes(aside), **self.notes, "optimizers": layouts}, indent=2
-            )
-            self.ranks.on_main(lambda: self._publish(aside, step, manifest, prune=is_finite))
-        except (OSError, dcp.CheckpointException) as error:
-            shutil.rmtree(aside, ignore_errors=True)
-            raise UserError(
-                f"cannot save {self._shown(step)} ({total_bytes / 2**30:.2f} GiB): {_cause(error)}. "
-                "Earlier checkpoints are untouched. Make room, then run the same command to resume."
-            ) from None
+        manifest = {"step": step, **self.notes, "optimizers": layouts}
+        thread = ThreadPoolExecutor(1, "checkpoint")
+        self._writing = thread.submit(self._write, shards, manifest, self.state)
+        thread.shutdown(wait=False)
+        if not has_room:
+            self.wait()
 
-    def save_if_new(self, step: int, models: Mapping[str, "ShardedModel"]) -> None:
-        self._set_damaged_aside()
-        if step and step not in self.ranks.on_main(self.steps):
-            self.save(step, models)
+    def wait(self) -> None:
+        """Wait for the save that is being written. If that fails, every rank raises."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def raise_if_failed(self) -> None:
+        """Stop the run if a write has failed. It waits for none that goes well."""
+        if any(self.ranks.gather(self.has_failed)):
+            self.wait()
 
     def load(self, step: int, models: Mapping[str, "ShardedModel"]) -> None:
         """Works for any number of ranks: each reads the slices that it now owns."""
@@ -141,10 +142,12 @@ class Checkpoints:
                 model.managed_optimizer.prepare(manifest.get("optimizers", {}).get(role))
         reader = dcp.HuggingFaceStorageReader(str(self.path(step)))
         try:
-            dcp.load(_state(models), storage_reader=reader, process_group=self.ranks.host_group)
+            dcp.load(_tensors_of(models), storage_reader=reader, process_group=self.ranks.host_group)
         except dcp.CheckpointException as error:
             raise UserError(f"{self._shown(step)} does not fit the model: {_cause(error)}") from None
         self.notes = {name: value for name, value in manifest.items() if name not in ("step", "sha256", "optimizers")}
+        if STATE_FILE in manifest["sha256"]:
+            self.state = state.from_json((self.path(step) / STATE_FILE).read_text())
         self._set_damaged_aside()
 
     def name_the_best(self) -> None:
@@ -183,8 +186,45 @@ class Checkpoints:
             self.ranks.on_main(partial(replace_folder, path, path.with_suffix(".damaged")))
         self._damaged = []
 
-    def _publish(self, aside: Path, step: int, manifest: str, prune: bool) -> None:
-        (aside / MANIFEST_FILE).write_text(manifest)
+    def _write(self, shards: list["Shard"], manifest: dict[str, Any], loop_state: dict[Any, Any]) -> None:
+        """Write aside, rename, and only then prune: a kill or a full disk at any point leaves the last one whole."""
+        from verbatim.run.shards import hash_of, write_shards
+
+        step = manifest["step"]
+        aside = self.folder / "partial"
+
+        def on_all(work: Callable[[], Any], only_main: bool = False) -> list[Any]:
+            """Each rank's result. If one fails, all raise."""
+            result = problem = None
+            try:
+                result = work() if self.ranks.is_main or not only_main else None
+            except Exception as error:
+                problem = first_line(error)
+            results, problems = zip(*self.ranks.gather((result, problem), self.ranks.save_group), strict=True)
+            if any(problems):
+                self.has_failed = True
+                shutil.rmtree(aside, ignore_errors=True)
+                raise UserError(
+                    f"cannot save {self._shown(step)}: {next(filter(None, problems))}. Earlier checkpoints are "
+                    "untouched. Make room, then run the same command to resume."
+                )
+            return list(results)
+
+        def publish() -> None:
+            hashes = {name: digest for of_rank, _ in written for name, digest in of_rank.items()}
+            if loop_state:
+                (aside / STATE_FILE).write_text(state.to_json(loop_state))
+                hashes[STATE_FILE] = hash_of(aside / STATE_FILE)
+            (aside / MANIFEST_FILE).write_text(json.dumps(manifest | {"sha256": hashes}, indent=2))
+            # Weights that have become NaN are saved to be looked at, but must not push out the last sound ones.
+            self._publish(aside, step, prune=all(is_finite for _, is_finite in written))
+
+        on_all(lambda: make_empty_folder(aside), only_main=True)
+        written = on_all(lambda: write_shards(shards, aside, self.ranks.rank))
+        shards.clear()
+        on_all(publish, only_main=True)
+
+    def _publish(self, aside: Path, step: int, prune: bool) -> None:
         replace_folder(aside, self.path(step))
         record = Record.read(self.folder.parent)
         if not record.has_saved:  # If its checkpoints go, the run must not be taken for one that was killed early.
@@ -203,15 +243,11 @@ class Checkpoints:
 
     def _hashes(self, folder: Path) -> dict[str, str]:
         """The hash of each file, by name. The ranks share out the reading."""
-        paths = self.ranks.on_main(lambda: sorted(folder.glob("*.safetensors")))
-        own = {}
-        for path in paths[self.ranks.rank :: self.ranks.count]:
-            with path.open("rb") as file:
-                own[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-        hashes = {}
-        for part in self.ranks.gather(own):
-            hashes.update(part)
-        return hashes
+        from verbatim.run.shards import hash_of
+
+        paths = self.ranks.on_main(lambda: sorted([*folder.glob("*.safetensors"), *folder.glob(STATE_FILE)]))
+        own = {path.name: hash_of(path) for path in paths[self.ranks.rank :: self.ranks.count]}
+        return {name: digest for part in self.ranks.gather(own) for name, digest in part.items()}
 
 
 def _score(row: dict[str, Any], flags: dict[str, Any], lowest_reward: float) -> float | None:
@@ -227,20 +263,8 @@ def _score(row: dict[str, Any], flags: dict[str, Any], lowest_reward: float) -> 
     return None if cost is None else -cost / (1 - unscored)
 
 
-def _state(models: Mapping[str, "ShardedModel"]) -> dict[str, Any]:
-    state = {}
-    for role, model in models.items():
-        for name, tensor in model.state().items():
-            state[f"{role}.{name}"] = tensor
-    return state
-
-
-def _is_finite_here(state: dict[str, Any]) -> bool:
-    for tensor in state.values():
-        own_part = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-        if not own_part.isfinite().all():
-            return False
-    return True
+def _tensors_of(models: Mapping[str, "ShardedModel"]) -> dict[str, Any]:
+    return {f"{role}.{name}": tensor for role, model in models.items() for name, tensor in model.state().items()}
 
 
 def _cause(error: BaseException) -> str:

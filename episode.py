@@ -144,6 +144,8 @@ class Turn:
     info: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the env's notes, from `Step.info`
     role: str = field(default="", kw_only=True)
     trained: bool = field(default=True, kw_only=True)
+    given: bool = field(default=False, kw_only=True)  # A restart took it from an earlier episode.
+    max_tokens: int | None = field(default=None, kw_only=True)  # the room that the reply had
 
     @classmethod
     def of(
@@ -188,7 +190,7 @@ class Context:
 class Episode:
     """One attempt at a task."""
 
-    group: int  # episodes of one task share it
+    group: int  # Episodes share a baseline if they have the same `step` and `group`.
     env: str = ""
     stop_reason: str = "max_turns"  # "done", "max_turns", "context", "timeout" or "error"
     messages: list[dict[str, Any]] = field(default_factory=list)
@@ -203,6 +205,11 @@ class Episode:
     contexts: list[Context] = field(default_factory=list)
     absent_rewards: dict[str, float] = field(default_factory=dict, kw_only=True)  # of the roles that have no turn
     hint: str = field(default="", kw_only=True)  # what only its teacher sees
+    step: int = field(default=0, kw_only=True)  # the step that sampled it
+    id: str = field(default="", kw_only=True)  # where its run sampled it, as step/group/number
+    has_own_context: bool = field(default=False, kw_only=True)  # Its env has lowered the limit on the context.
+    restarted: bool = field(default=False, kw_only=True)  # Its first turns were given.
+    gave_gradient: bool | None = field(default=None, kw_only=True)  # None where that was not recorded
 
     @property
     def reward(self) -> float:
@@ -247,7 +254,7 @@ class Episode:
 
     @property
     def sampled_tokens(self) -> int:
-        return sum(turn.sampled_count for turn in self.turns)
+        return sum(turn.sampled_count for turn in self.turns if not turn.given)
 
     @property
     def failed(self) -> bool:
@@ -257,6 +264,17 @@ class Episode:
     def usable(self) -> bool:
         """Whether its reward means anything: the env held up, and there was room for a reply to train."""
         return any(turn.trained for turn in self.turns) and not self.failed
+
+    def copy(self) -> "Episode":
+        """A copy that can be changed freely. It shares only the ids, which nothing can change."""
+        copied = copy.copy(self)
+        copied.turns = [copy.copy(turn) for turn in self.turns]
+        for turn in copied.turns:
+            turn.info = copy.deepcopy(turn.info) if turn.info else {}
+        for name in ("messages", "tools", "metrics", "absent_rewards", "task"):
+            setattr(copied, name, copy_nested(getattr(self, name)))
+        copied.contexts = [copy.copy(context) for context in self.contexts]
+        return copied
 
     def add_turn(self, turn: Turn) -> None:
         """Append a turn. It then holds only the ids that it adds to the turn before."""
@@ -444,7 +462,13 @@ def loggable(value: Any) -> Any:
     return copy_nested(value, _loggable_leaf)
 
 
+def as_python(value: Any) -> Any:
+    """A number of numpy or torch as Python's own. Anything else stays as it is."""
+    return value.item() if getattr(value, "ndim", None) == 0 and hasattr(value, "item") else value
+
+
 def _loggable_leaf(value: Any) -> Any:
+    value = as_python(value)
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, int) and value.bit_length() <= _MAX_INT_BITS:

@@ -25,10 +25,10 @@ from envs import GroupInfo
 from episode import Episode
 from verbatim.console import say
 from verbatim.data.supervised import load_conversations
-from verbatim.data.tasks import DataOptions, Task, content_hash, load_tasks
+from verbatim.data.tasks import DataOptions, content_hash, load_tasks
 from verbatim.loading import remembering_start_folder
 from verbatim.model_files import quiet_libraries
-from verbatim.run import resume, shared_flags, startup
+from verbatim.run import limits, resume, shared_flags, startup
 from verbatim.run.by_hand import Keyboard, readable_template, show_outcome
 from verbatim.run.metrics import held_out_loss, summarise_evaluation
 from verbatim.run.record import Flags, Record, is_checkpoint, record_of_checkpoint, trained_questions
@@ -66,13 +66,15 @@ class Rules:
     hint_column: str | None = None  # Without one, hints come from the env.
 
 
-async def play(episode: Episode, task: Task, key: Key, env: Worker, sampler: "Sampler", rules: Rules) -> None:
+async def play(episode: Episode, group: Group, key: Key, env: Worker, sampler: "Sampler", rules: Rules) -> None:
     """Fill in `episode`, turn by turn. Its seeds derive from `key`.
 
     `env.call(function, *args)` runs `function(the_env, *args)` on the env's own thread, or in its process.
     """
+    task = group.task
     opening = await env.call(reset_env, task.row)
-    config = rules.config.within(opening.limits)
+    config = rules.config.within(opening)
+    episode.has_own_context = config.max_context_tokens < rules.config.max_context_tokens
     if opening.is_agent:  # It has a loop of its own, and each of its calls to the endpoint is a turn.
         from verbatim.agents.play import play_agent
 
@@ -80,7 +82,8 @@ async def play(episode: Episode, task: Task, key: Key, env: Worker, sampler: "Sa
 
     conversation = Conversation(episode, task.row, key, opening, rules.template, config)
     while conversation.has_room:
-        turn = await sampler.sample(conversation.request(), key)  # The engine's sample,
+        given = conversation.given_turn(group.recorded)  # Only a restart has any.
+        turn = given or await sampler.sample(conversation.request(), key)  # The engine's sample,
         reply = conversation.add_reply(turn)
         step = await env.call(step_env, reply)  # the env's step,
         episode.add_step(step)
@@ -91,14 +94,18 @@ async def play(episode: Episode, task: Task, key: Key, env: Worker, sampler: "Sa
     episode.stop_reason = "context"
 
 
-async def play_episode(task: Task, key: Key, sampler: "Sampler", rules: Rules) -> Episode:
+async def play_episode(group: Group, key: Key, sampler: "Sampler", rules: Rules) -> Episode:
     """Open an env, `play` and close it. An env's failure ends only its episode, and an error of ours the rollout."""
+    task = group.task
     episode = Episode(0, task.env_name, task=task.record, task_id=task.id, source=task.source)
+    episode.restarted = bool(group.recorded)
     async with sampler.slot():
         env = worker_for(task.env_class, rules.config.env_timeout, rules.config.env_processes)
         try:
             await env.open(task.make_env)
-            await play(episode, task, key, env, sampler, rules)
+            await play(episode, group, key, env, sampler, rules)
+            if len(episode.turns) < len(group.recorded):
+                raise UserError("a restart failed, since the env answered otherwise than it did: it ended sooner.")
         except UserError as error:
             fail(episode, error)
         finally:
@@ -112,7 +119,7 @@ async def play_episode(task: Task, key: Key, sampler: "Sampler", rules: Rules) -
 async def play_group(group: Group, sampler: "Sampler", rules: Rules) -> list[Episode]:
     """A task's episodes, and then the rewards and hints that come once all of them have ended."""
     keys = [(*group.key, number) for number in range(group.size)]
-    episodes = await asyncio.gather(*(play_episode(group.task, key, sampler, rules) for key in keys))
+    episodes = await asyncio.gather(*(play_episode(group, key, sampler, rules) for key in keys))
 
     scorer = GroupScorer(group.task, rules.template, rules.config, replace(rules.info, seed=content_hash(keys[0])))
     await scorer.add_rewards(episodes)
@@ -135,6 +142,7 @@ class Rollout:
     def __init__(self, args: argparse.Namespace, inputs: "Inputs", splits: list[str], training: Flags) -> None:
         self._args = args
         self._inputs = inputs
+        self.is_at_start = inputs.saved is None  # A run turns this off after its first rollout.
         self._engine_name = startup.choose_engine(args.engine, args.tensor_parallel, args.engine_kwargs)
         template = inputs.template
         options = DataOptions(
@@ -190,6 +198,11 @@ class Rollout:
             )
         return teacher
 
+    def check_limits(self, episodes: list[Episode]) -> None:
+        """At the start of a new run, stop if a limit that nobody chose has cut most of these episodes."""
+        if self.is_at_start and not self._args.max_context_tokens:
+            limits.refuse_cut_by_default(episodes, self._inputs.max_context_tokens, self._inputs.model_folder)
+
     def rest(self) -> None:
         """Leave the devices to the trainer."""
         if self.rules.reward_model:
@@ -226,6 +239,7 @@ class Rollout:
         groups = [Group(task, (args.seed, "eval", number), args.eval_samples, True) for number, task in tasks]
         episodes = sampler.play(groups)
         self.rest()
+        self.check_limits(episodes)
         metrics = summarise_evaluation(episodes, args.eval_samples, args.eval_pass_reward)
         metrics |= handover.teacher_kl(episodes) if handover else {}
         return episodes, metrics | self._inputs.data_record.labels()
@@ -302,6 +316,7 @@ class Rollout:
         notes = list(inputs.data_record.notes)
         if args.engine == "auto" and self._engine_name != "vllm":
             notes.append("vLLM is not installed, so the slower transformers engine samples.")
+        notes += limits.notes_on(self.rules.config)
         notes += startup.notes_on_data(self.tasks, args.env, args.data, args.eval_data)
         notes += startup.notes_on_template(inputs.template, self.rules.config)
         for note in notes:
@@ -351,6 +366,7 @@ def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, Record | None]:
     add("--wandb-project", kind=Kind.FREE, help="Also log to this project of Weights & Biases.")
     args = parser.parse_args(argv)
     run = _inherit_flags(args)
+    limits.refuse_conflict(args, run)
     shared_flags.check_rollout_flags(args)
     if args.play and (args.out or args.wandb_project or args.reward_model):
         parser.error("--play logs nothing and loads no model, so it takes no --out, --wandb-project or --reward-model")

@@ -19,7 +19,8 @@ An error, Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 all save the last finished step fi
 """
 
 import argparse
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -31,8 +32,9 @@ from checkpoint import Checkpoints
 from episode import Episode
 from rollout import Rollout
 from verbatim.console import say
+from verbatim.data.tasks import Task
 from verbatim.model_files import quiet_libraries
-from verbatim.run import resume, shared_flags
+from verbatim.run import limits, resume, shared_flags
 from verbatim.run.metrics import CacheWatch, TieWatch, grouped, is_tied, summarise
 from verbatim.run.record import Record
 from verbatim.run.shared_flags import (
@@ -46,6 +48,7 @@ from verbatim.run.shared_flags import (
     Parser,
     bounded,
 )
+from verbatim.sampling.conversation import DEFAULT_TURNS
 from verbatim.user_error import RolloutFailed, Stopped, UserError, run_script
 
 # What needs torch is imported inside the functions, so that --help answers at once.
@@ -54,7 +57,7 @@ if TYPE_CHECKING:
 
     from update import Objective
     from verbatim.ranks import Ranks
-    from verbatim.run.draws import Draws
+    from verbatim.run.draws import Draws, Restart
     from verbatim.run.inputs import Inputs
     from verbatim.training.policy import Critic, Policy
     from verbatim.training.sharding import ModelConfig
@@ -130,7 +133,8 @@ def add_algorithm_flags(parser: Parser) -> None:
     add("--overlong-filter", action=argparse.BooleanOptionalAction, default=False,
         help="Leave an episode out of the loss if a token limit cut one of its replies.")
     add("--length-penalty-fraction", type=FRACTION, default=0.0,
-        help="A reply loses up to 1 of reward as it runs into this last share of --max-turn-tokens.")
+        help="A reply loses up to 1 of reward as it runs into this last share of --max-turn-tokens, or "
+             "without that flag, of the room that it had.")
     add("--max-staleness", type=COUNT_OR_ZERO, default=0,
         help="Above 0, more groups are in flight than a step needs, and slow ones carry over to later steps. "
              "The oldest token that is trained was then sampled at most this many updates ago.")
@@ -159,9 +163,16 @@ def add_algorithm_flags(parser: Parser) -> None:
         help="How far a value may move within a step.")
 
 
-def parse(description: str | None = None, argv: list[str] | None = None) -> argparse.Namespace:
-    """The flags in `argv`, or else on the command line, checked and with --algo's preset applied."""
-    parser = shared_flags.make_parser(description)
+def parse(argv: Sequence[Any] | None = None, add_flags: Callable[[Parser], Any] | None = None) -> argparse.Namespace:
+    """The flags in `argv`, or else on the command line, checked and with --algo's preset applied.
+
+    `add_flags(parser)` adds a loop's own flags, which are recorded and compared like ours.
+    """
+    if isinstance(argv, str):
+        raise UserError("train_grpo.parse takes a list of flags, such as ['--steps', '3'], and not one string.")
+    parser = shared_flags.make_parser(sys.modules["__main__"].__doc__ if add_flags else __doc__)
+    if add_flags:
+        add_flags(parser)
     shared_flags.add_model_flags(parser)
     shared_flags.add_template_flags(parser)
     shared_flags.add_rollout_flags(parser)
@@ -180,6 +191,7 @@ def parse(description: str | None = None, argv: list[str] | None = None) -> argp
         resume.inherit(args, saved, inherited)
     shared_flags.check_rollout_flags(args)
     shared_flags.check_run_flags(args)
+    limits.refuse_conflict(args, saved)
     _check_names(args)
     _refuse_idle_flags(args, parser)
     _check_values(args)
@@ -231,24 +243,18 @@ def train(args: argparse.Namespace) -> None:
             del episodes  # Their memory is needed for the next step's.
 
 
-def roll_out(
-    draws: "Draws", step: int, groups_wanted: int, max_refills: int, attempt: int = 0
-) -> tuple[list[Episode], list[Episode]]:
-    """All the episodes that were sampled, and those to train on. Each `attempt` at a step draws other tasks."""
-    first_draw = attempt * (1 + max_refills)
-    sampled = draws.sample(step, first_draw)
+def roll_out(draws: "Draws", groups_wanted: int, group_size: int | None, max_refills: int) -> list[Episode]:
+    """The episodes of a step's own tasks."""
+    sampled = draws.next_draw(group_size)
     # This is DAPO's dynamic sampling. Tied groups teach nothing, so sample more and prefer the groups that differ.
-    for refill in range(1, max_refills + 1):
+    for _refill in range(max_refills):
         untied = [group for group in grouped(sampled).values() if not is_tied(group)]
         if len(untied) >= groups_wanted:
             break
-        sampled += draws.sample(step, first_draw + refill)
+        sampled += draws.next_draw(group_size)
 
     untied_first = sorted(grouped(sampled).values(), key=is_tied)
-    to_train = []
-    for group in untied_first[:groups_wanted]:
-        to_train += [episode for episode in group if episode.usable]
-    return sampled, to_train
+    return [episode for group in untied_first[:groups_wanted] for episode in group]
 
 
 def learn(
@@ -260,6 +266,7 @@ def learn(
     critic: "Critic | None",
     reference: "Policy | None",
     teacher: "Teacher | None" = None,
+    max_staleness: int = 0,
 ) -> dict[str, float]:
     """From rewards to advantages to the optimizer's steps. Each tensor here is [tokens], over all sampled tokens."""
     from advantages import Rollouts, estimate, lambda_returns, soft_length_penalty, with_penalties
@@ -268,16 +275,17 @@ def learn(
     from verbatim.training.token_batch import TokenBatch
 
     batch = TokenBatch(episodes)
-    if args.max_staleness:
+    if max_staleness:
         batch.set_ages(version=step - 1)
     turns = batch.turns(batch.everything)
 
     # A turn's reward sits on its last token.
     rewards = batch.rewards
     if fraction := args.length_penalty_fraction:
-        length_penalties = [
-            soft_length_penalty(turn.sampled_count, args.max_turn_tokens, fraction) for _, turn in turns
-        ]
+        length_penalties = []
+        for _, turn in turns:
+            limit = args.max_turn_tokens or turn.max_tokens or objective.max_episode_tokens
+            length_penalties.append(soft_length_penalty(turn.sampled_count, limit, fraction))
         rewards = rewards + batch.on_last_tokens(length_penalties)
 
     reference_logprobs = None
@@ -323,6 +331,7 @@ def learn(
         advantages = advantages + args.teacher_coef * log_ratio
         metrics["policy/teacher_kl"] = -float(log_ratio.mean())
 
+    metrics |= {"advantage/min": float(advantages.min()), "advantage/max": float(advantages.max())}
     in_loss = _episodes_in_loss(batch, args.overlong_filter)  # [episodes]
     mini_batches = []
     for chosen in batch.mini_batches(args.mini_batch_prompts, args.epochs, seed=f"{args.seed}/{step}"):
@@ -339,6 +348,9 @@ def learn(
         optimizer = replace(optimizer, lr=args.critic_lr * factor)
         metrics |= update_critic(critic, batch, mini_batches, values, lambda_returns(rollouts), objective, optimizer)
     metrics["episode/trained"] = len(batch.whole[in_loss].unique())
+    with_gradient = set(batch.whole[batch.gave_gradient].tolist())
+    for index, episode in enumerate(episodes):
+        episode.gave_gradient = index in with_gradient
     return metrics
 
 
@@ -365,14 +377,13 @@ class Run:
     """A training run, for the loop in `train` or for one of your own. `args` is what `parse` returns.
 
     Entering it loads or resumes. It saves on an error or a signal, and exports the model at the end. In each of
-    `steps`, call `sample`, `learn`, `sync` and `finish`, in that order and alike on every rank.
+    `steps`, call `sample` as often as you like, and then `learn`, `sync` and `finish`, alike on every rank.
     """
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
         self._ties = TieWatch()
         self._cache = CacheWatch()
-        self._sampled: list[Episode] = []
         self._due = "with Run(args) as run"  # what must come next
 
     def __enter__(self) -> "Run":
@@ -401,30 +412,61 @@ class Run:
         """The numbers of the steps that remain. It ends early after a signal."""
         self._check_due("for step in run.steps")
         for step in self._training.steps():
-            self._due = "run.sample()"
+            self._draws.begin(step)
+            self._sampler.engine.take_cache_counts()  # Those of an evaluation do not count.
+            self._due = "run.learn(episodes)"
             yield step
             self._check_due("for step in run.steps")
 
-    def sample(self) -> list[Episode]:
-        """Play the step's groups. Returns the episodes to train on, the same on every rank."""
-        self._check_due("run.sample()")
-        args = self.args
-        attempt = partial(roll_out, self._draws, self._training.done + 1, args.prompts_per_step, args.max_refills)
-        idle_before = self._sampler.idle_seconds
-        self._sampler.engine.take_cache_counts()  # Those of an evaluation do not count.
-        with self._training.timed("rollout"):
-            self._sampled, episodes = self._retrying(attempt)
-        self._training.metrics["time/engine_idle"] = self._sampler.idle_seconds - idle_before
-        self._due = "run.learn(episodes)"
-        return episodes
+    @property
+    def tasks(self) -> Sequence[Task]:
+        """The training tasks. Each has an `id` and a `row`."""
+        return self._draws.tasks
 
-    def learn(self, episodes: list[Episode]) -> dict[str, float]:
-        """Check the episodes and train on them. You may have filtered or re-scored them. Returns the metrics."""
+    @property
+    def state(self) -> dict[Any, Any]:
+        """A loop's own JSON values and episodes. A checkpoint holds them as they were when its step finished."""
+        return self._training.state
+
+    @state.setter
+    def state(self, state: dict[Any, Any]) -> None:
+        self._training.state = state
+
+    def sample(self, tasks: Iterable["Task | Restart"] | None = None, group_size: int | None = None) -> list[Episode]:
+        """Play a group for each task, or else for the step's own draw. Returns the episodes that can be trained."""
+        self._check_due("run.learn(episodes)", came="run.sample()")
+        args = self.args
+        if tasks is None:
+            attempt = partial(roll_out, self._draws, args.prompts_per_step, group_size, args.max_refills)
+        else:
+            attempt = partial(self._draws.of_tasks, list(tasks), group_size)
+        idle_before = self._sampler.idle_seconds
+        with self._training.timed("rollout"):
+            episodes = self._retrying(attempt)
+        self._training.add("time/engine_idle", self._sampler.idle_seconds - idle_before)
+        self._rollout.check_limits(self._draws.sampled)
+        self._rollout.is_at_start = False
+        return [episode for episode in episodes if episode.usable]
+
+    def restart(self, episode: Episode, turn: int) -> "Task | Restart":
+        """A task for `sample`: that episode's, with its first `turn` turns already played."""
+        return self._draws.restart(episode, turn)
+
+    def learn(self, episodes: Iterable[Episode], max_staleness: int | None = None) -> dict[str, float]:
+        """Check the episodes and train on them. You may have filtered, re-scored or added some. Returns the metrics.
+
+        No token may have been sampled more than `max_staleness` updates ago. By default that is the flag's.
+        """
         from verbatim.training.check import check_episodes, check_versions
 
         self._check_due("run.learn(episodes)")
         args = self.args
         training = self._training
+        sampled = self._draws.sampled
+        if args.max_staleness and not sampled:
+            raise UserError("with --max-staleness, each step must call run.sample(), to take the groups in flight.")
+        if max_staleness is None:
+            max_staleness = args.max_staleness
         episodes = list(episodes)
         check_episodes(episodes, training.ranks)
         step = training.done + 1
@@ -433,17 +475,17 @@ class Run:
             self._rollout.rest()
             self._handover.to_trainer()
             if episodes:
-                check_versions(episodes, step - 1, args.max_staleness)
+                check_versions(episodes, step - 1, max_staleness)
                 models = (self.policy, self.critic, self.reference, self.teacher)
-                metrics = learn(args, step, episodes, self.objective, *models)
-        cache_use = self._cache.metrics(self._sampled, *self._sampler.engine.take_cache_counts())
-        metrics = summarise(self._sampled) | cache_use | metrics
+                metrics = learn(args, step, episodes, self.objective, *models, max_staleness)
+        self._draws.note_gradients(episodes)
+        cache_use = self._cache.metrics(sampled, *self._sampler.engine.take_cache_counts())
+        metrics = summarise(sampled, args.eval_pass_reward) | cache_use | metrics
         notes = training.checkpoints.notes
         notes[_SAMPLED] = metrics["tokens/sampled_total"] = notes.get(_SAMPLED, 0) + metrics["tokens/sampled"]
         if args.max_staleness:
             notes[_IN_FLIGHT] = self._draws.state()
-        training.learned(metrics, self._sampled)
-        self._sampled = []
+        training.learned(metrics, sampled)
         self._end_at_budget()
         if args.group_size > 1 and args.advantage != "none":
             self._ties.note(metrics)
@@ -498,20 +540,20 @@ class Run:
             say(f"warning: --max-sampled-tokens {args.max_sampled_tokens} leaves no step to take. Raise it to go on.")
         self._handover.to_engine(training.done)
 
-    def _retrying(self, attempt: Callable[[int], Any]) -> Any:
-        """Call `attempt` with its number, from 0, until most of its episodes hold up. The wait doubles each time."""
+    def _retrying(self, attempt: Callable[[], Any]) -> Any:
+        """Call `attempt` until most of its episodes hold up. The wait doubles each time."""
         training = self._training
         most = self.args.max_step_attempts
         seconds = self.args.step_retry_seconds
         for failures in count(1):
             try:
-                return attempt(failures - 1)
+                return attempt()
             except RolloutFailed as error:
                 # If the very first step fails, the cause is most likely a mistake, and someone is watching.
                 if training.done == 0 or failures == most:
                     raise
                 say(f"warning: attempt {failures} of {most} at step {training.done + 1} failed. {error}")
-            training.metrics["episode/retried_steps"] = failures
+            training.add("episode/retried_steps", 1)
             training.save()
             say(f"trying again in {seconds:g} s")
             training.wait(seconds)
@@ -526,11 +568,11 @@ class Run:
         elif budget and training.done == self.args.steps:
             say(f"warning: --steps ends the run at {sampled:,} tokens, short of --max-sampled-tokens {budget:,}.")
 
-    def _check_due(self, call: str) -> None:
-        if call != self._due:
+    def _check_due(self, due: str, came: str | None = None) -> None:
+        if due != self._due:
             raise UserError(
-                f"`{call}` came where `{self._due}` is due. Inside `with Run(args) as run`, each of run.steps takes "
-                "sample, learn, sync and finish, once and in that order. To train on nothing, call run.learn([])."
+                f"`{came or due}` came where `{self._due}` is due. Inside `with Run(args) as run`, each of run.steps "
+                "takes any number of samples, and then learn, sync and finish. To train on nothing, call run.learn([])."
             )
 
 
@@ -571,11 +613,14 @@ def make_objective(args: argparse.Namespace, inputs: "Inputs") -> "Objective":
     from update import Objective
 
     usual_gap_limit = 0.01 if inputs.dtype.itemsize == 4 else 0.15
+    max_episode_tokens = inputs.max_context_tokens
+    if args.max_turn_tokens:
+        max_episode_tokens = min(max_episode_tokens, (args.max_turns or DEFAULT_TURNS) * args.max_turn_tokens)
     return Objective(
         loss=args.loss,
         clip=Clip(args.clip_low, args.clip_high, args.dual_clip),
         average=args.loss_average,
-        max_episode_tokens=min(args.max_turns * args.max_turn_tokens, inputs.max_context_tokens),
+        max_episode_tokens=max_episode_tokens,
         correction=args.correction,
         correction_cap=args.correction_cap,
         kl_coef=args.kl_coef if args.kl_in == "loss" else 0.0,
@@ -646,6 +691,11 @@ def _check_values(args: argparse.Namespace) -> None:
         raise UserError(f"--max-refills {needs_groups}")
     if args.group_size == 1 and args.advantage in advantages.NEED_GROUPS:
         raise UserError(f"--advantage {args.advantage} {needs_groups}")
+    if args.advantage == "maxrl" and args.length_penalty_fraction:
+        raise UserError(
+            "--advantage maxrl needs rewards from 0 to 1, and the length penalty takes them below 0. "
+            "Pass --length-penalty-fraction 0, or choose another estimator."
+        )
     if args.temperature == 0:
         raise UserError("--temperature 0 has no gradient. For greedy evaluation, use --eval-temperature 0.")
     if args.temperature < 0.01:
@@ -668,7 +718,7 @@ def _check_teaching(args: argparse.Namespace, has_hints: bool) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     quiet_libraries()
-    args = parse(__doc__, argv)
+    args = parse(argv)
     if args.plan:
         from advantages import NEED_CRITIC
         from verbatim.run.plan import print_plan

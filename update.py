@@ -73,7 +73,9 @@ def update_policy(
     reference: Tensor | None = None,  # [tokens], the reference model's log-probs
 ) -> Metrics:
     """Check the turns, and then take one optimizer step for each mini-batch. With none, only check them."""
-    to_score = _episodes_to_score(batch, mini_batches, advantages, objective)  # [episodes]
+    has_gradient = _episodes_with_gradient(batch, mini_batches, advantages, objective)  # [episodes]
+    # The others get no forward pass. If there is nothing to learn, one group does, since each step checks the gap.
+    to_score = has_gradient if has_gradient.any() else batch.group == 0  # [episodes]
     check_contexts(batch, policy.find_faults(batch.turns(~to_score)))  # The others are checked as they are scored.
     metrics: Metrics = {"tokens/computed": 0.0}
     history = defaultdict(list)  # each metric's value at each optimizer step
@@ -121,6 +123,8 @@ def update_policy(
 
         grad_norm = policy.step(optimizer.lr, optimizer.weight_decay, optimizer.max_grad_norm)
 
+        if math.isfinite(grad_norm):
+            batch.gave_gradient |= has_gradient & (sum_by(weights, batch.episode) != 0)
         history["policy/grad_norm"].append(grad_norm)
         for name, value in _measure_drift(objective, known, scores.outputs, scored[batch.episode]).items():
             history[name].append(value)
@@ -188,19 +192,16 @@ def token_weights(batch: TokenBatch, chosen: Tensor, objective: Objective) -> Te
     return weights[batch.episode]
 
 
-def _episodes_to_score(
+def _episodes_with_gradient(
     batch: TokenBatch, mini_batches: list[Tensor], advantages: Tensor, objective: Objective
 ) -> Tensor:
-    """[episodes]: those that are worth a forward pass. The others still count in the loss's denominator."""
-    to_score = torch.zeros_like(batch.everything)
+    """[episodes]: those whose loss has a gradient. The others still count in the loss's denominator."""
+    in_loss = torch.zeros_like(batch.everything)
     for mini_batch in mini_batches:
-        to_score |= mini_batch
+        in_loss |= mini_batch
     if _is_zero_without_advantage(objective):
-        has_advantage = sum_by(advantages.abs(), batch.episode) != 0
-        to_score &= has_advantage  # the others have no gradient
-    if not to_score.any():
-        return batch.group == 0  # there is nothing to learn, but the gap is checked on every step
-    return to_score
+        return in_loss & (sum_by(advantages.abs(), batch.episode) != 0)
+    return in_loss
 
 
 def _is_zero_without_advantage(objective: Objective) -> bool:
@@ -280,6 +281,8 @@ def update_critic(
         loss = partial(_critic_loss, objective, *(_as_floats_on(critic.ranks.device, column) for column in columns))
         scores = critic.score(batch.turns(mini_batch), batch.size, loss)
         grad_norm = critic.step(optimizer.lr, optimizer.weight_decay, optimizer.max_grad_norm)
+        if math.isfinite(grad_norm):
+            batch.gave_gradient |= mini_batch
         history["critic/loss"].append(scores.loss)
         history["critic/grad_norm"].append(grad_norm)
 

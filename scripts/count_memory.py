@@ -135,7 +135,7 @@ class _OneOfMany(Ranks):
         self.count = self.per_node = count
         self.device = torch.device("cpu")
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: Any, group: Any = None) -> list[Any]:
         return [value] * self.count
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -222,7 +222,7 @@ def plan_of(folder: Path, shape: dict[str, Any], flags: list[str]) -> plan.Plan:
     AutoConfig.for_model(**shape, head_dim=128, vocab_size=151936, max_position_embeddings=131072).save_pretrained(
         folder
     )
-    args = train_grpo.parse(None, ["--model", str(folder), *flags])
+    args = train_grpo.parse(["--model", str(folder), *flags])
     gpus, gib = args.plan
     return plan.choose(plan.Job.from_flags(args, has_critic=False), plan.given_settings(args), gpus, gpus, gib * GIB)
 

@@ -71,7 +71,7 @@ def test_every_metric_is_explained(tiny_model, tmp_path):
 def test_the_table_of_presets_is_what_they_set():
     page = (ROOT / "docs" / "algorithms.md").read_text()
     for name in train_grpo.PRESETS:
-        args = train_grpo.parse("", ["--env", "calculator", "--algo", name, "--teacher", "any"])
+        args = train_grpo.parse(["--env", "calculator", "--algo", name, "--teacher", "any"])
         named = " | ".join(f"`{cell}`" for cell in (name, args.advantage, args.loss, args.loss_average))
         assert f"| {named} | {args.clip_low:g}, {args.clip_high:g} |" in page
 

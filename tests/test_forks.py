@@ -263,7 +263,9 @@ def test_the_pages_loop_trains_on_what_it_keeps_and_scores(tiny_model, tmp_path,
     exec(CODE["my_loop.py"], {})
     kept = [episode for episode in runs.episodes(tmp_path, 1) if episode.stop_reason == "done"]
     assert 2 < runs.metrics(tmp_path)[0]["mine/kept"] == len(kept) < 16
-    assert all(round(episode.reward + 0.01 * len(episode.turns), 3) >= 0 for episode in kept)
+    assert all(round(episode.reward, 9) == round(episode.reward, 3) >= 0 for episode in kept)  # the env's own
+    for episode in kept:
+        episode.reward -= 0.01 * len(episode.turns)
     expected = plain_gradient(tiny_model(), kept, lambda episode, turn, logprobs, _: -grpo_of(episode, kept) * logprobs)
     assert_close(gradients[0], expected)
 
@@ -298,8 +300,8 @@ ThreadPoolExecutor(1).submit(own_loop, flags("/loop", 2)).result()
 @pytest.mark.parametrize(
     ("calls", "came", "due"),
     [
-        ("learn", "run.learn", "run.sample"),
-        ("sample sample", "run.sample", "run.learn"),
+        ("sync", "run.sync", "run.learn"),
+        ("sample learn sample", "run.sample", "run.sync"),
         ("sample learn finish", "run.finish", "run.sync"),
         ("sample learn sync", "for step", "run.finish"),
         ("sample learn sync finish sample", "run.sample", "for step"),

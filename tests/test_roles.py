@@ -103,7 +103,7 @@ def test_each_estimator_sees_a_role_as_it_would_see_an_episode_of_its_own(name, 
         )
         critic = SimpleNamespace(score=lambda turns, size: SimpleNamespace(outputs=torch.linspace(0, 1, size)))
         gamma = [] if name in advantages.IGNORE_GAMMA else ["--gamma", "0.9"]
-        args = train_grpo.parse("", ["--env", "any", "--advantage", name, *gamma])
+        args = train_grpo.parse(["--env", "any", "--advantage", name, *gamma])
         train_grpo.learn(args, 1, episodes, Objective(), None, critic if name == "gae" else None, None)
         return found
 

@@ -236,7 +236,7 @@ def test_a_wrong_flag_gets_one_line(extra, capsys):
 
 
 def test_any_flag_overrides_the_preset():
-    args = train_grpo.parse("", "--clip-high 0.2 --algo dapo --no-overlong-filter --env calculator".split())
+    args = train_grpo.parse("--clip-high 0.2 --algo dapo --no-overlong-filter --env calculator".split())
     assert (args.clip_high, args.overlong_filter, args.max_refills) == (0.2, False, 2)
 
 

@@ -200,4 +200,4 @@ def test_dppo_and_the_sequence_mask_go_by_the_samplers_log_probs(flags, model, i
 
 
 def test_the_sequence_masks_band_is_narrow_unless_it_is_given():
-    assert train_grpo.parse("", ["--env", "any", "--correction", "sequence"]).correction_cap == 1.01
+    assert train_grpo.parse(["--env", "any", "--correction", "sequence"]).correction_cap == 1.01

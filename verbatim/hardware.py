@@ -8,9 +8,10 @@ import resource
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 from verbatim.user_error import UserError
@@ -18,6 +19,12 @@ from verbatim.user_error import UserError
 # These are from glibc's malloc.h.
 M_TRIM_THRESHOLD = -1
 M_MMAP_MAX = -4
+
+# For cgroups of version 2 and 1: the files of the limit and the usage, and the part of that which is only a file cache.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
 
 
 def _gpus_are_hidden() -> bool:
@@ -72,6 +79,24 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)
+
+
+def host_room(root: Path = Path("/")) -> int:
+    """The bytes of memory that this node's ranks can still take. A container or a Slurm job has less than its host."""
+    room = psutil.virtual_memory().available
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit_file, usage_file, cache_key = _CGROUP_FILES[controller]
+        for level in [Path(group), *Path(group).parents]:  # Each group above this one may have a lower limit.
+            folder = root / "sys/fs/cgroup" / controller / level.relative_to("/")
+            with suppress(OSError, ValueError):  # This level is not mounted here, or its limit is "max".
+                counts = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                used = int((folder / usage_file).read_text()) - int(counts.get(cache_key, 0))
+                room = min(room, int((folder / limit_file).read_text()) - used)
+    return room
 
 
 def host_peak_gib() -> float:

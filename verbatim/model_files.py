@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 # The configuration, the tokenizer, the chat template, and a multimodal model's processor.
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 SHARD_BYTES = 4 * 2**30
-DEFAULT_CONTEXT_TOKENS = 4096
 
 
 def quiet_libraries() -> None:
@@ -191,17 +190,6 @@ def load_config(folder: Path) -> Any:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read the configuration of {folder}: {first_line(error)}") from None
-
-
-def context_limit(folder: Path, asked: int | None) -> int:
-    positions = getattr(load_config(folder).get_text_config(), "max_position_embeddings", None)
-    if positions and asked and asked > positions:
-        raise UserError(f"--max-context-tokens {asked} is more than the model's {positions} positions.")
-    if asked:
-        return asked
-    if positions:
-        return min(DEFAULT_CONTEXT_TOKENS, positions)
-    return DEFAULT_CONTEXT_TOKENS
 
 
 def load_tokenizer(folder: Path) -> Any:

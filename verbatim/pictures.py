@@ -50,10 +50,10 @@ class Picture(str):
         return f"{self}.png" if self.data.startswith(b"\x89PNG") else f"{self}.jpg"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _interned, (str(self), self.data)
+        return interned, (str(self), self.data)
 
 
-def _interned(hash: str, data: bytes) -> Picture:
+def interned(hash: str, data: bytes) -> Picture:
     with _lock:
         picture = _by_hash.get(hash)
         if picture is None:
@@ -197,7 +197,7 @@ def _from_image(image: Image.Image, data: bytes | None) -> Picture:
         file = io.BytesIO()
         Image.frombytes("RGB", pixels.size, pixels.tobytes()).save(file, "PNG", compress_level=1)  # It drops metadata.
         data = file.getvalue()
-    return _interned(hash, data)
+    return interned(hash, data)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

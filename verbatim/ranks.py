@@ -69,6 +69,7 @@ class Ranks:
             dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.count)
         self.host_group = _host_group(dist.group.WORLD, "work")
         self._rescue_group = _host_group(dist.group.WORLD, "rescue")
+        self.save_group = _host_group(dist.group.WORLD, "save")  # Only the thread that writes a checkpoint uses it.
         self.tensor_parallel = tensor_parallel
         self.engine_index = self.rank // tensor_parallel
         self.engine_count = self.count // tensor_parallel
@@ -96,12 +97,12 @@ class Ranks:
             return init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
         return init_device_mesh(self.device.type, (self.count,), mesh_dim_names=("shard",))
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, group: Any = None) -> list[T]:
         """Every rank's value, on every rank."""
         values: list[Any] = [value] * self.count
         if self.count > 1:
             with without_garbage_collection():
-                dist.all_gather_object(values, value, group=self.host_group)
+                dist.all_gather_object(values, value, group=group or self.host_group)
         return values
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -184,7 +184,7 @@ def _sample(
 def _take_step(workload: Workload, episode_count: int, rank_count: int) -> Result:
     sys.stdout = sys.stderr  # Only the table goes to stdout.
     keep_freed_memory()
-    args = train_grpo.parse(None, ["--env", "calculator"])
+    args = train_grpo.parse(["--env", "calculator"])
     ranks = FirstRank(rank_count)
     start_gib = host_peak_gib()
     phases: dict[str, float] = {}

@@ -51,7 +51,7 @@ class FirstRank(Ranks):
         self.count = count
         self.arriving: list[bytes] = []  # The other ranks' episodes.
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: Any, group: Any = None) -> list[Any]:
         holds_episodes = isinstance(value, list) and value and isinstance(value[0], Episode)
         if not (self.arriving and holds_episodes):
             return [value]

@@ -15,7 +15,7 @@ import train_grpo
 from envs import Env, Message, Reply, Step
 from envs.base import Row
 from episode import Turn
-from verbatim.user_error import UserError, run_script
+from verbatim.user_error import UserError
 
 _CARDS = ("jack", "queen", "king")
 _ROLES = ("first", "second")
@@ -120,7 +120,7 @@ def _strategy_of(run: Any) -> Strategy:
 
 
 def _main() -> None:
-    with train_grpo.Run(train_grpo.parse(__doc__)) as run:
+    with train_grpo.Run(train_grpo.parse()) as run:
         for _step in run.steps:
             metrics = run.learn(run.sample())
             metrics["eval/exploitability"] = exploitability(_strategy_of(run))
@@ -129,4 +129,4 @@ def _main() -> None:
 
 
 if __name__ == "__main__":
-    run_script(_main)
+    train_grpo.run_script(_main)

@@ -1,9 +1,10 @@
-"""For lake.sh: a frozen lake of 5 x 5, with a new map for each task and a reward only at the goal.
+"""For lake.sh: a frozen lake of 5 x 5, with a map for each task and a reward only at the goal.
 
-As a script, it prints the best held-out score of a policy that ignores the map.
+As a script, it prints the best held-out score of a policy that sees neither the map nor the words.
 """
 
 import random
+import re
 import sys
 from functools import cache
 from pathlib import Path
@@ -18,24 +19,24 @@ _HOLES = 4
 _GOAL = (_SIZE - 1, _SIZE - 1)
 _MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 _EVAL_MAPS = 256
-_TRAIN_MAPS = 5000
+_TRAIN_MAPS = 128  # They are few, so that a method which remembers a task meets it again.
 
 Cell = tuple[int, int]
 
 
 class Lake(Env):
-    """Held-out tasks start in the corner opposite the goal. Training tasks start anywhere, so some are within reach."""
+    """Every task starts in the corner opposite the goal. The two switches show which part of the view is read."""
 
     moves = tuple(_MOVES)
 
+    def __init__(self, shows_map: bool = True, shows_words: bool = True) -> None:
+        self._shows_map = shows_map
+        self._shows_words = shows_words
+
     @classmethod
     def tasks(cls, split: str) -> list[Row]:
-        maps = _solvable_maps()
-        if split == "eval":
-            return [{"map": _drawn(holes, (0, 0))} for holes in maps[:_EVAL_MAPS]]
-        draws = random.Random(0)
-        starts = [draws.choice(sorted(_connected_to_goal(holes) - {_GOAL})) for holes in maps[_EVAL_MAPS:]]
-        return [{"map": _drawn(holes, start)} for holes, start in zip(maps[_EVAL_MAPS:], starts, strict=True)]
+        maps = _solvable_maps()[:_EVAL_MAPS] if split == "eval" else _solvable_maps()[_EVAL_MAPS:]
+        return [{"map": _drawn(holes, (0, 0))} for holes in maps]
 
     def reset(self, task: Row) -> list[Message]:
         marks = {divmod(place, _SIZE): mark for place, mark in enumerate("".join(task["map"].split()))}
@@ -56,8 +57,11 @@ class Lake(Env):
         """The map as it is now, and in words what lies beside the player, which a tiny model finds easier to read."""
         walls = [f"{move}Wall" for move in _MOVES if _moved(self._cell, move) == self._cell]
         holes = [f"{move}Hole" for move in _MOVES if _moved(self._cell, move) in self._holes]
-        near = " ".join(["Near:", *walls, *holes])
-        return [{"role": "user", "content": f"{_drawn(self._holes, self._cell)}\n{near}"}]
+        near = " ".join(["Near:", *walls, *holes]) if self._shows_words else "Near:"
+        drawing = _drawn(self._holes, self._cell)
+        if not self._shows_map:
+            drawing = re.sub("[HSG]", ".", drawing)
+        return [{"role": "user", "content": f"{drawing}\n{near}"}]
 
 
 def _moved(cell: Cell, move: str) -> Cell:
@@ -91,7 +95,7 @@ def _drawn(holes: frozenset[Cell], start: Cell) -> str:
 
 
 def best_blind_score() -> float:
-    """Without the map, a policy can only pick a route. This tries every one on the held-out maps."""
+    """Without the map and the words, a policy can only pick a route. This tries every one on the held-out maps."""
 
     def most_solved(route: list[Cell], maps: list[frozenset[Cell]]) -> int:
         maps = [holes for holes in maps if route[-1] not in holes]
@@ -104,4 +108,4 @@ def best_blind_score() -> float:
 
 
 if __name__ == "__main__":
-    print(f"The best policy that ignores the map scores {best_blind_score():.3f} on the held-out maps.")
+    print(f"The best fixed route scores {best_blind_score():.3f} on the held-out maps.")

@@ -247,7 +247,7 @@ def _check_memory(folder: Path, ranks: Ranks) -> None:
     if ranks.count % 2 == 0:
         cases.append("--sequence-parallel 2")
     for case in cases:
-        args = train_grpo.parse(None, ["--model", str(model), *common.split(), *case.split()])
+        args = train_grpo.parse(["--model", str(model), *common.split(), *case.split()])
         job = Job.from_flags(args, has_critic=False)
         settings = MemorySettings(**{field.name: getattr(args, field.name) for field in fields(MemorySettings)})
         planned = Plan(job, settings, ranks.count, ranks.per_node, capacity=0).phases["update"] / GIB

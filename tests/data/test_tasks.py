@@ -69,10 +69,10 @@ def test_a_run_mixes_by_weight_and_reports_each_set_by_name(tiny_model, tmp_path
 
 
 def test_a_repeated_flag_overrides_with_a_note(capsys):
-    assert runs.train_grpo.parse("", "--data a.csv --data b.csv".split()).data == "b.csv"
+    assert runs.train_grpo.parse("--data a.csv --data b.csv".split()).data == "b.csv"
     assert capsys.readouterr().out.count("--data was given again") == 1
     with pytest.raises(UserError, match="has 1 numbers, and --data 2 sources"):
-        runs.train_grpo.parse("", "--data a.csv b.csv --data-weights 1".split())
+        runs.train_grpo.parse("--data a.csv b.csv --data-weights 1".split())
 
 
 def test_a_prompt_that_one_source_holds_out_is_trained_in_none(tiny_model, tmp_path):

@@ -115,20 +115,20 @@ def write_jsonl(path, rows):
     return path
 
 
-def first_moments(run):
+def first_moments(run, step=1):
     """After one step, AdamW's first moment is a tenth of the gradient."""
     import torch.distributed.checkpoint as dcp
 
-    reader = dcp.HuggingFaceStorageReader(str(run / "checkpoints" / "step-000001"))
+    reader = dcp.HuggingFaceStorageReader(str(run / "checkpoints" / f"step-{step:06d}"))
     stored = reader.read_metadata().state_dict_metadata
     state = {name: torch.empty(entry.size) for name, entry in stored.items() if name.endswith("exp_avg")}
     dcp.load(state, storage_reader=reader, no_dist=True)
     return state
 
 
-def assert_first_gradient(run, plain):
-    """The run's first step, with --max-grad-norm 0, had the gradient that is on the model `plain`."""
-    moments = first_moments(run)
+def assert_first_gradient(run, plain, step=1):
+    """The run's first update, with --max-grad-norm 0, had the gradient that is on the model `plain`."""
+    moments = first_moments(run, step)
     assert any(weight.grad.any() for weight in plain.parameters())
     for name, weight in plain.named_parameters():
         (moment,) = [value for key, value in moments.items() if f".{name}." in key]

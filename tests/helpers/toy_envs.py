@@ -238,3 +238,13 @@ def trl_reward(prompts, completions, answer, **kwargs):
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
     return {"score": len(solution_str) % 5 + bonus, "truth": float(ground_truth), "note": "not a number"}
+
+
+class Ladder(Noise):
+    """Three turns. The observations show the replies, and about one episode in three is a success."""
+
+    def step(self, reply):
+        self.turns += 1
+        noise = zlib.crc32(reply.text.encode())
+        done = self.turns == 3
+        return Step(float(done and noise % 3 == 0), done, f"Rung {noise % 7}.", info={"at": (self.turns, noise % 7)})

@@ -144,7 +144,7 @@ def lose_checkpoints(run):
 
 def as_released(run, **flags):
     config = json.loads((run / "config.json").read_text())
-    for key in ("has_saved", "trainer", "given", "deciding", "code", "evaluation"):
+    for key in ("has_saved", "trainer", "given", "deciding", "code", "evaluation", "context_tokens"):
         del config[key]
     config["flags"] |= flags
     (run / "config.json").write_text(json.dumps(config))
@@ -234,7 +234,7 @@ def test_an_env_can_terminate_a_child_that_it_forked(tiny_model, tmp_path):
 @pytest.fixture
 def claim(tiny_model, tmp_path, ranks):
     def claimed():
-        args = runs.train_grpo.parse("", runs.flags(tiny_model(), tmp_path))
+        args = runs.train_grpo.parse(runs.flags(tiny_model(), tmp_path))
         folder = RunFolder(args, ranks, "train_grpo", lambda name, saved: None)
         folder.claim(Inputs(args, ranks, ChatTemplate, None, args.model), {}, None)
         return folder

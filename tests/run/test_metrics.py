@@ -38,3 +38,24 @@ def test_tied_groups_get_no_warning_where_they_still_teach(algo, warnings, tiny_
     rows = runs.train(tiny_model(), tmp_path, "--algo", algo, "--steps", 3, "--prompts-per-step", 5, env="PaysByTask")
     assert capsys.readouterr().out.count("every group was tied") == warnings
     assert all(row["reward/tied_groups"] == 1 and (row["policy/grad_norm"] == 0) == warnings for row in rows)
+
+
+def attempts(*groups):
+    """Episodes of one reply each. A reward of None is a failure, and a reply has as many tokens as its place."""
+    return [
+        Episode(group, stop_reason="error" if reward is None else "done", turns=[Turn.of([1], [2] * n, reward=reward)])
+        for group, rewards in enumerate(groups)
+        for n, reward in enumerate(rewards, 1)
+    ]
+
+
+def test_ties_and_lengths_are_split_by_outcome():
+    metrics = summarise(attempts([1, 1], [0, 0], [0.5, 0.5], [0, 0, 1]))
+    assert [metrics[f"reward/tied_groups{which}"] for which in ("", "_solved", "_unsolved")] == [0.75, 0.25, 0.5]
+    assert [metrics[f"episode/sampled_tokens_{which}"] for which in ("solved", "unsolved")] == [2, 1.5]
+    assert metrics["episode/longest_reply"] == 3
+
+
+def test_pass_at_k_goes_over_the_same_tasks_for_every_k():
+    metrics = summarise_evaluation(attempts([1, 1, None, None], [0, 0, 0, 1], [0, 0, 0, 0]), 4, 1.0)
+    assert [metrics[f"eval/pass{which}"] for which in ("@1", "@2", "@4", "_tasks")] == [0.125, 0.25, 0.5, 2]

@@ -91,7 +91,7 @@ def test_a_start_on_gpus_sets_only_what_was_left_open(device, qwen3, monkeypatch
         device=torch.device(device), count=8, per_node=8, gather=lambda one: [one], on_main=lambda work: work()
     )
     flags = f"--model {qwen3('8B')} --env gsm8k --dtype bfloat16 --max-context-tokens 131072 --micro-batch-tokens 4096"
-    args = train_grpo.parse("", flags.split())
+    args = train_grpo.parse(flags.split())
     args.gpu_memory_fraction = 0.6
     settle_memory_flags(args, ranks)
     assert (args.micro_batch_tokens, args.gpu_memory_fraction) == (4096, 0.6)

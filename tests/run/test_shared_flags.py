@@ -18,7 +18,7 @@ from verbatim.user_error import UserError
 
 
 def parse(*words):
-    return train_grpo.parse("", ["--env", "calculator", *map(str, words)])
+    return train_grpo.parse(["--env", "calculator", *map(str, words)])
 
 
 def test_a_file_holds_flags_as_they_are_typed(tmp_path):
@@ -133,7 +133,7 @@ def test_no_numeric_flag_takes_a_non_finite_value(script, value, monkeypatch, ca
 @pytest.mark.parametrize("value", ["NaN", "[1, -Infinity]", '{"deeper": 1e999}'])
 def test_nor_does_a_json_flag(flag, value, capsys):
     with pytest.raises(SystemExit, match="2"):
-        train_grpo.parse("", ["--env", "calculator", flag, f'{{"limit": {value}}}'])
+        train_grpo.parse(["--env", "calculator", flag, f'{{"limit": {value}}}'])
     assert f"argument {flag}: numbers must be finite" in capsys.readouterr().err
 
 

@@ -19,6 +19,6 @@ def test_long_prompts_that_are_prefilled_again_get_a_warning(cached, warns, caps
 
 def test_engines_that_will_idle_are_counted_at_start_up(tiny_model, tmp_path, ranks, capsys, monkeypatch):
     monkeypatch.setattr(ranks, "engine_count", 8)
-    args = train_grpo.parse("", runs.flags(tiny_model(), tmp_path))
+    args = train_grpo.parse(runs.flags(tiny_model(), tmp_path))
     train_grpo._checked_rollout(args, Inputs(args, ranks, ChatTemplate, None, args.model))
     assert "6 of 8 engines will idle" in capsys.readouterr().out

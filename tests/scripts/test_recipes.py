@@ -51,7 +51,7 @@ def test_a_recipes_flags_parse_and_run_at_tiny_size(command, expected, clone, ti
         program(clone / ".venv" / "bin" / launcher, r"printf '%s\n' " + '"$@"')
     words = subprocess.check_output(f"scripts/{command}".split(), cwd=clone, text=True).splitlines()
     flags = words[words.index(str(clone / "train_grpo.py")) + 1 :]
-    assert expected.items() <= vars(runs.train_grpo.parse("", flags)).items()
+    assert expected.items() <= vars(runs.train_grpo.parse(flags)).items()
     data = runs.write_jsonl(clone / "rows.jsonl", [{"question": "?", "answer": 1, "a": 2, "b": 3}])
     tiny = ["--data", data, "--eval-data", data, "--mini-batch-prompts", 1, "--steps", 1, "--eval-every", 1]
     assert runs.call(runs.train_grpo.main, [*flags, *runs.flags(tiny_model(), clone / "run", *tiny, env=None)]) == 0
@@ -69,7 +69,7 @@ def test_the_two_by_two_runs_at_tiny_size(clone, tiny_model, monkeypatch):
     warm, *cells = map(str.split, printed.splitlines())
     assert runs.call(train_sft.main, [*warm, "--model", tiny_model(), "--steps", 1, "--dtype", "float32"]) == 0
     assert [runs.call(runs.train_grpo.main, flags) for flags in cells] == [0] * 4
-    parsed = [runs.train_grpo.parse("", flags) for flags in cells]
+    parsed = [runs.train_grpo.parse(flags) for flags in cells]
     assert len({(args.chat_template, args.retokenize) for args in parsed}) == 4
     assert all(runs.metrics(Path(args.out))[-1]["policy/logprob_gap"] < 1e-4 for args in parsed)
 
@@ -101,7 +101,7 @@ SHAPES = {
 
 
 def assert_fits(flags, gpus, folder):
-    family, *sizes = SHAPES[runs.train_grpo.parse("", flags).model]
+    family, *sizes = SHAPES[runs.train_grpo.parse(flags).model]
     names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
     AutoConfig.for_model(**family, **dict(zip(names, sizes, strict=True))).save_pretrained(folder)
     assert runs.call(runs.train_grpo.main, [*flags, "--model", folder, "--plan", f"{gpus}x80"]) == 0

@@ -129,7 +129,7 @@ class AgentSession:
     async def answer(self, call: ModelCall) -> Answer | Refusal:
         """Sample the call's replies, and record each as a turn."""
         max_turns = self._settings.max_turns
-        if self._calls >= max_turns:
+        if self._calls == max_turns:
             self.limit = Refusal(f"the episode has made all {max_turns} calls of --max-turns.", "max_turns")
             if self._under_way:  # That refusal may end the agent, and the calls within the limit would be lost.
                 await asyncio.wait(self._under_way)
@@ -170,13 +170,13 @@ class AgentSession:
     def _requests(self, call: ModelCall, messages: list[Message]) -> list[Request]:
         settings = self._settings
         prompt = self._prompt(call, messages)
-        room = settings.max_context_tokens - len(prompt)
+        room = settings.room_after(len(prompt))
         if room < 1:
             raise self._full_context(len(prompt))
         self._count(call)
         self._history.count_branch(messages, to_bytes(prompt))
 
-        max_tokens = min(call.max_tokens or settings.max_turn_tokens, settings.max_turn_tokens, room)
+        max_tokens = min(call.max_tokens or room, room)
         # A seed comes from what is asked, and not from when, so the order of calls in parallel does not change it.
         images = getattr(prompt, "images", ())
         identity = content_hash([len(prompt), hash_ids(prompt), max_tokens, call.stop, call.samples, *images])

@@ -78,6 +78,7 @@ class RunFolder:
             flags=flags,
             given=sorted(args.given),
             deciding=[name for name in decisive if flags[name] != args.defaults.get(name)],
+            context_tokens=inputs.max_context_tokens,
             code=record.code_hashes(self._script, inputs.data_record.env_files),
             git_commit=record.git_commit(),
             packages=record.package_versions(),

@@ -11,8 +11,9 @@ from verbatim.data.split import DataRecord
 from verbatim.data.tasks import as_list
 from verbatim.hardware import compute_dtype
 from verbatim.loading import in_start_folder
-from verbatim.model_files import ModelSource, Revision, context_limit, is_multimodal, load_config, load_tokenizer
+from verbatim.model_files import ModelSource, Revision, is_multimodal, load_config, load_tokenizer
 from verbatim.ranks import Ranks
+from verbatim.run.limits import context_tokens
 from verbatim.run.record import TEMPLATE_FILE, Record, trained_questions
 from verbatim.training.sequence_parallel import check_size
 from verbatim.training.sharding import ModelConfig
@@ -83,7 +84,7 @@ class Inputs:
 
     @cached_property
     def max_context_tokens(self) -> int:
-        return context_limit(self.model_folder, self.args.max_context_tokens)
+        return context_tokens(self.args, self.model_folder, self.saved)
 
     @cached_property
     @in_start_folder()

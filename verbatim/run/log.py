@@ -32,6 +32,7 @@ HEADLINE = {
     "train/loss": ("loss", ".3f"),
     "episode/turns": ("turns", ".1f"),
     "episode/sampled_tokens": ("tokens", ".0f"),
+    "episode/cut_turns": ("cut", ".0%"),
     "policy/teacher_kl": ("teacher kl", ".3f"),
     "policy/entropy": ("entropy", ".2f"),
     "policy/logprob_gap": ("gap", ".1e"),
@@ -144,6 +145,10 @@ class RunLog:
             of_one_set = _SCORE_OF_A_SET.fullmatch(name)
             if of_one_set:
                 parts.append(f"{of_one_set[1]} {value:.3f}")
+        if metrics.get("stop/max_turns"):
+            parts.append(f"(out of turns {metrics['stop/max_turns']:.0%})")
+        if metrics.get("eval/cut_turns"):
+            parts.append(f"(eval cut {metrics['eval/cut_turns']:.0%})")
         if metrics.get("eval/on_trained_rows"):
             parts.append("(on trained rows)")
         if metrics.get("eval/unscored"):
@@ -275,6 +280,9 @@ def score_lines(step: int, split: str, episodes: Sequence[Episode]) -> list[dict
         line["reward"] = loggable(episode.reward) if episode.usable else None
         line["stop_reason"] = episode.stop_reason
         line["sampled_tokens"] = episode.sampled_tokens
+        if split == "train":
+            line["restarted"] = episode.restarted
+            line["gave_gradient"] = episode.gave_gradient
         if any(episode.role_rewards):
             line["role_rewards"] = loggable(episode.role_rewards)
         if episode.task and episode.group not in labelled:
@@ -387,15 +395,32 @@ class WandbLog:
             self.warned = True
 
     def _table(self, step: int, episodes: Sequence[Episode]) -> Any:
-        rows = []
         episodes = spread_of(episodes, TABLE_EPISODES)
-        for e in episodes:
-            turn_rewards = json.dumps([turn.reward for turn in e.turns])
-            rows.append([step, e.env, e.group, e.reward, turn_rewards, e.stop_reason, e.transcript()])
-        columns = ["step", "env", "group", "reward", "turn_rewards", "stop_reason", "conversation"]
+        cells = [_table_row(step, episode) for episode in episodes]
+        columns = list(cells[0])
+        rows = [list(row.values()) for row in cells]
         pictures = [pictures_of(episode) for episode in episodes]
         if any(pictures):
             columns.append("images")
             for row, own in zip(rows, pictures, strict=True):
                 row.append([self.wandb.Image(picture.pixels(), caption=str(picture)) for picture in own] or None)
         return self.wandb.Table(columns=columns, data=rows)
+
+
+def _table_row(step: int, episode: Episode) -> dict[str, Any]:
+    def as_text(value: Any) -> str:
+        return json.dumps(loggable(value), ensure_ascii=False)
+
+    return {
+        "step": step,
+        "env": episode.env,
+        "group": episode.group,
+        "task": as_text(episode.task),
+        "reward": episode.reward if episode.usable else None,
+        "turn_rewards": as_text([turn.reward for turn in episode.turns]),
+        "metrics": as_text(episode.metrics),
+        "stop_reason": episode.stop_reason,
+        "finish_reasons": as_text([turn.finish_reason for turn in episode.turns]),
+        "error": loggable(episode.error or ""),
+        "conversation": episode.transcript(),
+    }

@@ -7,6 +7,8 @@ from itertools import pairwise
 from statistics import fmean, mean, pstdev, stdev
 from typing import Any
 
+import numpy as np
+
 from episode import Episode
 from verbatim.console import say
 
@@ -29,18 +31,25 @@ def is_tied(group: list[Episode]) -> bool:
     return all(len({part.reward for part in same_role}) < 2 for same_role in by_role.values())
 
 
-def summarise(episodes: list[Episode]) -> dict[str, float]:
-    """The metrics of a step's episodes. Failed and skipped ones are counted, but are in no mean reward or length."""
+def summarise(sampled: list[Episode], pass_reward: float = 1.0) -> dict[str, float]:
+    """The metrics of a step's episodes. Failed and skipped ones are counted, but are in no mean reward or length.
+
+    Restarts begin part of the way to their reward, so they have means of their own.
+    """
+    episodes = [episode for episode in sampled if not episode.restarted]
     usable = [episode for episode in episodes if episode.usable]
     turns = [turn for episode in usable for turn in episode.turns if turn.trained]
     metrics: dict[str, float] = {
-        "episode/count": len(episodes),
-        "episode/failed": _count(episode.failed for episode in episodes),
-        "episode/skipped": _count(not episode.usable and not episode.failed for episode in episodes),
-        "tokens/sampled": sum(episode.sampled_tokens for episode in episodes),
+        "episode/count": len(sampled),
+        "episode/failed": _count(episode.failed for episode in sampled),
+        "episode/skipped": _count(not episode.usable and not episode.failed for episode in sampled),
+        "tokens/sampled": sum(episode.sampled_tokens for episode in sampled),
         "template/rewrites": _count(turn.rewritten for turn in turns),
     }
-    for reason in STOP_REASONS:
+    logprobs = b"".join(turn.packed_logprobs for episode in sampled for turn in episode.turns if not turn.given)
+    if logprobs:
+        metrics["policy/entropy"] = -float(np.frombuffer(logprobs, np.float64).mean())
+    for reason in STOP_REASONS if episodes else ():
         metrics[f"stop/{reason}"] = _share(episode.stop_reason == reason for episode in episodes)
     if usable:
         metrics |= {
@@ -49,8 +58,11 @@ def summarise(episodes: list[Episode]) -> dict[str, float]:
             "reward/tied_groups": _share(is_tied(group) for group in grouped(usable).values()),
             "episode/turns": len(turns) / len(usable),
             "episode/sampled_tokens": sum(turn.sampled_count for turn in turns) / len(usable),
+            "episode/longest_reply": max(turn.sampled_count for turn in turns),
             "episode/cut_turns": _share(turn.finish_reason == "length" for turn in turns),
         }
+        metrics |= _by_outcome(usable, pass_reward)
+    metrics |= _of_restarts([episode for episode in sampled if episode.restarted])
     for env, env_episodes in _by_env(usable).items():
         for name, value in _env_means(env_episodes).items():
             metrics[f"env/{env}/{name}"] = value
@@ -58,6 +70,31 @@ def summarise(episodes: list[Episode]) -> dict[str, float]:
         metrics[f"data/{source}/reward"] = fmean(episode.reward for episode in source_episodes)
         metrics[f"data/{source}/episodes"] = len(source_episodes)
     return metrics | _role_means(episodes)
+
+
+def _by_outcome(usable: list[Episode], pass_reward: float) -> dict[str, float]:
+    """Ties and lengths, apart for solved and unsolved episodes. A game between trained roles is neither."""
+    if any(len(episode.trained_roles) > 1 for episode in usable):
+        return {}
+    metrics = {}
+    groups = grouped(usable).values()
+    for outcome, is_solved in (("solved", True), ("unsolved", False)):
+        has_it = [is_tied(group) and (group[0].reward >= pass_reward) == is_solved for group in groups]
+        metrics[f"reward/tied_groups_{outcome}"] = _share(has_it)
+        lengths = [episode.sampled_tokens for episode in usable if (episode.reward >= pass_reward) == is_solved]
+        if lengths:
+            metrics[f"episode/sampled_tokens_{outcome}"] = fmean(lengths)
+    return metrics
+
+
+def _of_restarts(restarts: list[Episode]) -> dict[str, float]:
+    if not restarts:
+        return {}
+    metrics: dict[str, float] = {"restart/count": len(restarts)}
+    if usable := [episode for episode in restarts if episode.usable]:
+        metrics["restart/reward"] = fmean(episode.reward for episode in usable)
+        metrics["restart/given_turns"] = fmean(_count(turn.given for turn in episode.turns) for episode in usable)
+    return metrics
 
 
 def _role_means(episodes: list[Episode]) -> dict[str, float]:
@@ -156,15 +193,13 @@ def _scores(episodes: list[Episode], samples: int, pass_reward: float) -> dict[s
         scores["reward_all"] = sum(rewards) / len(episodes)  # Here an episode that failed or was skipped earns 0.
     if len(task_means) > 1:  # over tasks, because the samples of one task are not independent
         scores["reward_stderr"] = stdev(task_means) / math.sqrt(len(task_means))
-    powers_of_two = {2**power for power in range(samples.bit_length())}
-    for k in sorted(powers_of_two | {samples}):
-        estimates = []
-        for group in groups:
-            if len(group) >= k:
-                passed = _count(episode.reward >= pass_reward for episode in group)
-                estimates.append(pass_at_k(len(group), passed, k))
-        if estimates:
-            scores[f"pass@{k}"] = fmean(estimates)
+    # Every k goes over the same tasks: those that have all of their samples.
+    passed_counts = [_count(one.reward >= pass_reward for one in group) for group in groups if len(group) == samples]
+    if passed_counts:
+        powers_of_two = {2**power for power in range(samples.bit_length())}
+        for k in sorted(powers_of_two | {samples}):
+            scores[f"pass@{k}"] = fmean(pass_at_k(samples, passed, k) for passed in passed_counts)
+        scores["pass_tasks"] = len(passed_counts)
     return scores
 
 

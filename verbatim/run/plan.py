@@ -12,8 +12,9 @@ import torch
 from verbatim.console import say
 from verbatim.hardware import compute_dtype
 from verbatim.loading import in_start_folder
-from verbatim.model_files import context_limit, fetch_config, load_config
+from verbatim.model_files import fetch_config, load_config
 from verbatim.ranks import Ranks
+from verbatim.run.limits import context_tokens
 from verbatim.run.shared_flags import as_typed
 from verbatim.training.memory import FAMILIES, GIB, Held, MemorySettings, Shape
 from verbatim.training.sequence_parallel import check_size, sizes_that_work
@@ -54,7 +55,7 @@ class Job:
         if getattr(args, "teacher", None) or getattr(args, "teacher_hint", None):
             teacher = _shape(_config_folder(args.teacher or args.model))
             held.append(Held(teacher, frozen=teacher.weights, trained=0))
-        job = cls(held, context_limit(folder, args.max_context_tokens), None, hybrid_shard=args.hybrid_shard)
+        job = cls(held, context_tokens(args, folder), None, hybrid_shard=args.hybrid_shard)
         if "engine" in args:
             job.engine = "transformers" if args.engine == "transformers" else "vllm"
         if job.engine and args.reward_model and not args.reward_model_url:

@@ -40,7 +40,7 @@ Flags = dict[str, Any]
 
 @dataclass
 class Record:
-    """docs/scaling.md explains each key of config.json. `folder` and `template` are not among them."""
+    """docs/runs.md explains each key of config.json. `folder` and `template` are not among them."""
 
     folder: Path
     template: str | None
@@ -51,6 +51,7 @@ class Record:
     flags: Flags
     given: list[str] | None  # the flags that the user gave; None where that was not recorded
     deciding: list[str]  # the flags that decide a result, and are not at their defaults
+    context_tokens: int  # the limit on the context that these flags gave
     code: dict[str, str] | None = None  # a hash of each file; None where that was not recorded
     git_commit: str | None = None
     packages: dict[str, str] = field(default_factory=dict)
@@ -92,6 +93,12 @@ class Record:
 
     def revision(self, flag: str) -> Revision:
         return Revision(**self.revisions.get(flag, {}))
+
+    def given_flags(self, defaults: Flags) -> set[str]:
+        """The names of the flags that the user gave. Where that was not recorded, it is those off their defaults."""
+        if self.given is not None:
+            return set(self.given)
+        return {name for name, value in self.flags.items() if value != (defaults | _OLD_DEFAULTS).get(name)}
 
     def at(self, step: int) -> "Record":
         """The record with the flags and the template that a step was taken with."""
@@ -246,6 +253,7 @@ def git_commit() -> str | None:
 _ADDED_FLAGS: Flags = {"processor_kwargs": {}, "raw_prompts": False, "data_weights": None, "skip_bad_rows": False}
 _ADDED_RL_FLAGS: Flags = {"reward_weights": None, "max_staleness": 0, "teacher": None, "teacher_hint": None}
 _ADDED_RL_FLAGS |= {"teacher_coef": 1.0}
+_OLD_DEFAULTS: Flags = {"max_turn_tokens": 256, "max_turns": 4}
 _DECIDED_NOTHING = (
     "out save_every keep_checkpoints keep_best log_episodes wandb_project allow_changes eval_every eval_samples "
     "eval_pass_reward engine_kwargs max_step_attempts step_retry_seconds max_running_episodes skip_bad_rows engine "
@@ -269,6 +277,7 @@ def _up_to_date(config: dict[str, Any], run: Path) -> dict[str, Any]:
         "trainer": config["script"],
         "flags": flags,
         "given": None,
+        "context_tokens": flags["max_context_tokens"] or 4096,
         "deciding": [name for name, value in flags.items() if name not in idle and value is not None],
         "changes": [change | _hidden_values(change) for change in config.get("changes", [])],
         "has_saved": config["has_saved"] if "has_saved" in config else _had_saved(run, flags),

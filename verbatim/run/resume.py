@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from episode import copy_nested
 from verbatim.console import say
 from verbatim.redaction import HIDDEN, hidden
 from verbatim.run.record import (
@@ -61,7 +62,7 @@ def flags_to_inherit(typed: argparse.Namespace, saved: Record, is_whole: bool) -
     for name, dependents in _BELONG_TO.items():
         if name in left_out and differ(saved.flags.get(name), getattr(typed, name)):
             left_out |= set(dependents)
-    given_before = _given_in(saved, typed.defaults)
+    given_before = saved.given_flags(typed.defaults)
     flags = {}
     for name, value in saved.flags.items():
         kind = typed.kinds.get(name, Kind.ONE_START)  # The flag of another script counts as such.
@@ -76,8 +77,9 @@ def flags_to_inherit(typed: argparse.Namespace, saved: Record, is_whole: bool) -
 
 def inherit(args: argparse.Namespace, saved: Record, flags: Flags) -> None:
     """Set these flags of the saved run in `args`, and say which they are."""
+    flags = {name: _as_parsed(args, name, value) for name, value in flags.items()}
     shown = [as_typed(name, value) for name, value in flags.items() if value != getattr(args, name)]
-    args.inherited = flags.keys() & _given_in(saved, args.defaults)
+    args.inherited = flags.keys() & saved.given_flags(args.defaults)
     args.given |= args.inherited
     vars(args).update(flags)
     for name, value in vars(args).items():
@@ -87,10 +89,16 @@ def inherit(args: argparse.Namespace, saved: Record, flags: Flags) -> None:
         say(f"note: as in {os.path.relpath(saved.folder)}: {' '.join(shown)}")
 
 
-def _given_in(saved: Record, defaults: Flags) -> set[str]:
-    if saved.given is not None:
-        return set(saved.given)
-    return {name for name, value in saved.flags.items() if value != defaults.get(name)}
+def _as_parsed(args: argparse.Namespace, name: str, stored: Any) -> Any:
+    """A stored value as the parser gives it. A loop's own flag may be of a type that JSON lacks, such as a path."""
+    current = getattr(args, name)
+    if stored == json.loads(json.dumps(current, default=str)):
+        return current
+    return copy_nested(stored, args.types[name]) if name in args.types and _is_text(stored) else stored
+
+
+def _is_text(stored: Any) -> bool:
+    return all(isinstance(item, str) for item in (stored if isinstance(stored, list) else [stored]))
 
 
 def flag_changes(

@@ -22,7 +22,7 @@ from verbatim.console import say
 from verbatim.data.tasks import as_list
 from verbatim.loading import BUILT_IN
 from verbatim.redaction import hidden, without_secrets
-from verbatim.sampling.conversation import MAX_RUNNING_EPISODES
+from verbatim.sampling.conversation import DEFAULT_AGENT_CALLS, DEFAULT_TURNS, MAX_RUNNING_EPISODES
 from verbatim.templates.reply_parser import TOOL_FORMATS
 from verbatim.user_error import UserError
 
@@ -46,13 +46,14 @@ class Kind(enum.Flag):
 class ParsedFlags(argparse.Namespace):
     """A script's flags. The attributes below say where they came from, and `vars` leaves those out."""
 
-    __slots__ = ("cleared", "defaults", "given", "inherited", "kinds")
+    __slots__ = ("cleared", "defaults", "given", "inherited", "kinds", "types")
 
     given: set[str]  # The user typed these, now or at an earlier start.
     inherited: set[str]  # Those of them that come from an earlier start.
     cleared: set[str]  # --flag=None has sent these back to their defaults.
     defaults: dict[str, Any]  # as they are before any preset
     kinds: dict[str, Kind]
+    types: dict[str, Any]  # what reads each flag's text, where that is not kept as it is
 
 
 class _TakesKinds(argparse._ActionsContainer):
@@ -75,6 +76,7 @@ class Parser(_TakesKinds, argparse.ArgumentParser):
         flags = ParsedFlags()
         flags.defaults = self._plain_defaults
         flags.kinds = {action.dest: getattr(action, "kind", Kind.LEARNS) for action in self._actions}
+        flags.types = {action.dest: action.type for action in self._actions if action.type}
         already_shown = set(self._notes)  # A preset takes a second parse.
         try:
             words = with_files_read([*map(str, sys.argv[1:] if args is None else args)], self._option_string_actions)
@@ -298,12 +300,14 @@ def add_rollout_flags(parser: Parser) -> None:
         help="Render the whole history again for each turn, instead of appending to the last prompt.")
     add("--single-message", kind=Kind.BOTH, action="store_true",
         help="Keep the whole episode in one assistant message: an observation's text directly follows the reply.")
-    add("--max-turns", kind=Kind.BOTH, type=COUNT, default=4,
-        help="The most replies in an episode, or the most calls that an agent may make.")
-    add("--max-turn-tokens", kind=Kind.BOTH, type=COUNT, default=256,
-        help="The most sampled tokens in a reply.")
+    add("--max-turns", kind=Kind.BOTH, type=COUNT,
+        help="The most replies in an episode, or the most calls that an agent may make. If not given, it is the "
+             f"env's own limit, or else {DEFAULT_TURNS} replies, or {DEFAULT_AGENT_CALLS} calls.")
+    add("--max-turn-tokens", kind=Kind.BOTH, type=COUNT,
+        help="The most sampled tokens in a reply. If not given, a reply may have all that the context leaves.")
     add("--max-context-tokens", kind=Kind.BOTH, type=bounded(int, 2),
-        help="The most tokens in a prompt and its reply. If not given, it is 4096 or the model's lower limit.")
+        help="The most tokens in a prompt and its reply. If not given, it is 4096 plus --max-turn-tokens, within "
+             "the model's own limit.")
     add("--temperature", kind=Kind.BOTH, type=NOT_NEGATIVE, default=1.0,
         help="The temperature for sampling.")
     add("--stop", kind=Kind.BOTH, nargs="+", action="extend", default=[],
@@ -334,7 +338,7 @@ def add_rollout_flags(parser: Parser) -> None:
     add("--eval-temperature", kind=Kind.MEASURES, type=NOT_NEGATIVE,
         help="The temperature for evaluation, where 0 is greedy. If not given, it is --temperature.")
     add("--eval-pass-reward", kind=Kind.FREE, type=float, default=1.0,
-        help="For pass@k, an episode passes if it earns at least this reward.")
+        help="An episode counts as solved if it earns at least this reward, for pass@k and the training's metrics.")
     add("--eval-top-p", kind=Kind.MEASURES, type=PROBABILITY, default=1.0,
         help="Top-p for evaluation. Training always samples from the whole distribution.")
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from typing import Any
 
-from episode import Episode
+from episode import Episode, as_python
 from verbatim.console import say
 from verbatim.hardware import keep_freed_memory, measuring_gpu, peak_memory
 from verbatim.loading import remembering_start_folder
@@ -18,6 +18,7 @@ from verbatim.run.inputs import Inputs
 from verbatim.run.log import RunLog
 from verbatim.run.plan import settle_memory_flags
 from verbatim.run.record import Record
+from verbatim.run.state import snapshot
 from verbatim.templates.served import serve_command
 from verbatim.user_error import (
     Interrupted,
@@ -59,6 +60,7 @@ class Training:
         self.done = 0  # The weights are those of this step.
         self.last_step = args.steps
         self.metrics: Metrics = {}  # Of the step that is under way.
+        self.state: dict[Any, Any] = {}  # A loop's own. A checkpoint holds it as it was when its step finished.
         self.stack = ExitStack()  # What a script enters here before `resume` is left only after the export.
         self._trainer = trainer
         self._template_class = template_class
@@ -69,7 +71,7 @@ class Training:
         self._eval_episodes: Sequence[Episode] = ()
         self._updates_when_done = 0
         self._step_start = 0.0
-        self._is_saving = False
+        self._is_finished = True  # Whether step `done` has had its `finish`.
         self._signal = 0
 
     def __enter__(self) -> "Training":
@@ -112,10 +114,12 @@ class Training:
         self._evaluate = evaluate
         if self.done:
             self.checkpoints.load(self.done, models)
+            self.state = snapshot(self.checkpoints.state)
         log = RunLog(self._folder, self.ranks, self.args.steps, episode_limit, self.args.wandb_project, self.done)
         self._log = self.stack.enter_context(log)
         self._updates_when_done = self._updates()
         self.ranks.catch_signals()
+        self.stack.callback(self._wait_for_write)
         self.stack.push(self._conclude)
 
     def steps(self) -> Iterator[int]:
@@ -142,11 +146,15 @@ class Training:
                 raise
             advice = _TRAINER_SAVINGS if phase == "update" else _ENGINE_SAVINGS
             raise UserError(f"out of memory in the {phase}: {first_line(error)}\nTry {advice}.") from None
-        self.metrics[f"time/{phase}"] = self.metrics.get(f"time/{phase}", 0) + time.perf_counter() - start
+        self.add(f"time/{phase}", time.perf_counter() - start)
+
+    def add(self, metric: str, amount: float) -> None:
+        self.metrics[metric] = self.metrics.get(metric, 0) + amount
 
     def learned(self, metrics: Metrics, episodes: Sequence[Episode] = ()) -> None:
         """The weights are now the next step's. Whatever happens next, it will be logged and can be saved."""
         self.done += 1
+        self._is_finished = False
         self.metrics = metrics | self.metrics
         self._unlogged = episodes
         self._updates_when_done = self._updates()
@@ -154,7 +162,8 @@ class Training:
     def finish(self, metrics: Metrics) -> None:
         """Evaluate if that is due, log, and save if that is due."""
         self._updates_when_done = self._updates()  # A program may have added updates of its own.
-        self.metrics |= metrics | {"time/step": time.perf_counter() - self._step_start}
+        self._keep_state()
+        self.metrics |= _as_numbers(metrics) | {"time/step": time.perf_counter() - self._step_start}
         if "time/engine_idle" in self.metrics:
             self.metrics["time/engine_idle_share"] = self.metrics["time/engine_idle"] / self.metrics["time/step"]
         is_evaluated = self._is_due(self.args.eval_every)
@@ -163,14 +172,13 @@ class Training:
                 self._take_evaluation()
         self.metrics |= peak_memory()
         self._write()
+        self.checkpoints.raise_if_failed()
         if self._is_due(self.args.save_every) or (is_evaluated and self.checkpoints.is_best(self.done)):
             self.save()
 
     def save(self) -> None:
-        """Save the step that is done, unless it has been saved."""
-        self._is_saving = True  # It stays so if the save fails, since a second try would fail too.
-        self.checkpoints.save_if_new(self.done, self._models)
-        self._is_saving = False
+        """Start to save the step that is done, unless it has been saved."""
+        self.checkpoints.save(self.done, self._models)
 
     def wait(self, seconds: float) -> None:
         """Sleep, unless a signal ends the run."""
@@ -179,6 +187,17 @@ class Training:
             time.sleep(min(_SIGNAL_POLL_SECONDS, seconds))
         if self.ranks.agreed_signal():
             raise Interrupted
+
+    def _keep_state(self) -> None:
+        self.checkpoints.state = snapshot(self.state)
+        self._is_finished = True
+
+    def _wait_for_write(self) -> None:
+        """After an error. A second one must not hide it."""
+        try:
+            self.checkpoints.wait()
+        except Exception as error:
+            say(f"warning: {first_line(error)}")
 
     def _why_fixed(self, name: str, saved: Record) -> str | None:
         """Why a flag that differs cannot change even with --allow-changes, or None if it can."""
@@ -226,7 +245,10 @@ class Training:
         self._write()  # A program's own loop may have ended in the middle of a step.
         if self._updates() != self._updates_when_done:
             raise UserError(f"the loop ended during an update, so the weights are not saved as step {self.done}.")
+        if not self._is_finished:
+            self._keep_state()
         self.save()
+        self.checkpoints.wait()
         run = self._folder.typed_path
         self._signal = self.ranks.agreed_signal()
         if self._signal:
@@ -241,7 +263,7 @@ class Training:
 
     def _rescue(self) -> None:
         """Log and save what can be. A second error here must not hide the first."""
-        if self.done == 0 or self._is_saving:
+        if self.done == 0:
             return
         if not self.ranks.all_arrive():
             return say(f"warning: step {self.done} cannot be saved now, since not all ranks have stopped.")
@@ -253,8 +275,13 @@ class Training:
             return say(
                 f"warning: step {self.done} cannot be saved now, since the next has already changed the weights."
             )
+        if any(self.ranks.gather(self.checkpoints.has_failed)):
+            return
+        if any(self.ranks.gather(not self._is_finished and bool(self.state))):
+            return say(f"warning: step {self.done} cannot be saved, since it did not finish with its run.state.")
         try:
             self.save()
+            self.checkpoints.wait()
         except Exception as error:
             say(f"warning: {first_line(error)}")
         else:
@@ -266,3 +293,11 @@ class Training:
 
     def _is_due(self, every: int) -> bool:
         return every > 0 and (self.done % every == 0 or self.done == self.last_step)
+
+
+def _as_numbers(metrics: Mapping[str, Any]) -> Metrics:
+    numbers = {str(name): as_python(value) for name, value in metrics.items()}
+    for name, value in numbers.items():
+        if not isinstance(value, int | float):
+            raise UserError(f"the metric {name} must be one number, not {value!r:.80}.")
+    return {name: int(value) if isinstance(value, bool) else value for name, value in numbers.items()}

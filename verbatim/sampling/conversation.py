@@ -1,17 +1,22 @@
 """An episode's conversation: its messages so far, and the prompt that the next reply is sampled from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from envs.base import Limits, Message, Reply, Row, Step
-from episode import Context, Episode, Request, Turn
+from envs.base import Message, Reply, Row, Step
+from episode import Context, Episode, Request, Turn, to_bytes
 from verbatim.data.rows import prompt_identity
 from verbatim.data.tasks import Task, content_hash
 from verbatim.messages import joined_text
+from verbatim.user_error import UserError
 from verbatim.workers.calls import Opening, checked_messages
 
 # Each running episode has a thread, and may hold a few files open. The usual limit on those is 1,024.
 MAX_RUNNING_EPISODES = 256
+# These hold where neither --max-turns nor the env sets a limit.
+DEFAULT_TURNS = 4
+DEFAULT_AGENT_CALLS = 50
 
 Key = tuple[Any, ...]  # Seeds derive from it, so they do not depend on the rank or on timing.
 
@@ -20,8 +25,8 @@ Key = tuple[Any, ...]  # Seeds derive from it, so they do not depend on the rank
 class RolloutConfig:
     """How episodes are played. Each field but `top_p` is the flag of that name."""
 
-    max_turns: int = 4
-    max_turn_tokens: int = 256
+    max_turns: int | None = None
+    max_turn_tokens: int | None = None
     max_context_tokens: int = 4096
     temperature: float = 1.0
     top_p: float = 1.0
@@ -33,10 +38,19 @@ class RolloutConfig:
     raw_prompts: bool = False
     agent_host: str = "127.0.0.1"
 
-    def within(self, limits: Limits) -> "RolloutConfig":
-        """These settings under an env's own limits, which can only lower them."""
-        lowered = {name: min(limit, getattr(self, name)) for name, limit in vars(limits).items() if limit is not None}
-        return replace(self, **lowered)
+    def within(self, opening: Opening) -> "RolloutConfig":
+        """These settings for one episode. Where both a flag and the env set a limit, the lower one holds."""
+        lowest: dict[str, Any] = {}
+        for name, own_limit in vars(opening.limits).items():
+            lowest[name] = min(filter(None, [own_limit, getattr(self, name)]), default=None)
+        if lowest["max_turns"] is None:
+            lowest["max_turns"] = DEFAULT_AGENT_CALLS if opening.is_agent else DEFAULT_TURNS
+        return replace(self, **lowest)
+
+    def room_after(self, prompt_length: int) -> int:
+        """The most tokens that a reply to such a prompt may have."""
+        room = self.max_context_tokens - prompt_length
+        return min(room, self.max_turn_tokens or room)
 
 
 @dataclass
@@ -47,6 +61,8 @@ class Group:
     key: Key
     size: int
     is_evaluation: bool = False
+    # For a restart, an earlier episode's turns. All but the last are given, and sampling starts from the last's prompt.
+    recorded: Sequence[Turn] = ()
 
 
 class Conversation:
@@ -82,10 +98,26 @@ class Conversation:
     def request(self) -> Request:
         """What to ask of the engine for the next reply."""
         config = self._config
-        max_tokens = min(config.max_turn_tokens, config.max_context_tokens - len(self.prompt))
+        max_tokens = config.room_after(len(self.prompt))
         seed = content_hash([*self._key, len(self._episode.turns)]) >> 1  # Engines take a signed 64-bit seed.
         images = getattr(self.prompt, "images", ())
         return Request(self.prompt, max_tokens, seed, config.temperature, config.top_p, images=images)
+
+    def given_turn(self, recorded: Sequence[Turn]) -> Turn | None:
+        """For a restart, the recorded turn that comes next, or None once it is time to sample."""
+        number = len(self._episode.turns)
+        if number >= len(recorded):
+            return None
+        turn = recorded[number]
+        images = list(getattr(self.prompt, "images", ())) or None
+        if to_bytes(self.prompt) != turn.ids.prompt() or images != turn.images:
+            raise UserError(
+                f"a restart failed, since the env answered otherwise than it did: turn {number} has another prompt "
+                "now. To be restarted, an env must take all its randomness from the task's row."
+            )
+        if number == len(recorded) - 1:
+            return None
+        return replace(turn, reward=0.0, info={}, role="", trained=False, given=True, images=images)
 
     def add_reply(self, turn: Turn) -> Reply:
         """Record a turn that the engine has sampled. Returns it as the env gets it."""

@@ -178,6 +178,7 @@ class Engine:
 def as_turn(request: Request, sample: Sample, version: int) -> Turn:
     turn = Turn.of(request.prompt_ids, sample.ids, sample.logprobs, finish_reason=sample.finish_reason)
     turn.weight_version = version
+    turn.max_tokens = request.max_tokens
     turn.stamp = str(sample.stamp)
     turn.images = list(request.images) or None
     return turn

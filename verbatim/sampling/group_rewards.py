@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from envs.base import Env, GroupInfo, Reply
-from episode import Episode, copy_nested, loggable
+from episode import Episode, loggable
 from verbatim.data.rows import find, plain_name
 from verbatim.data.tasks import Task
 from verbatim.loading import accepted
@@ -52,7 +52,7 @@ class GroupScorer:
             replies = [_replies_of(episode, self._template, self._config.stop) for episode in usable]
             prompt = self._template.codec.decode(usable[0].turns[0].prompt_ids)
             options["group"] = replace(self._info, replies=replies, rendered_prompt=prompt)
-        copies = [_copy_of(episode) for episode in usable]
+        copies = [episode.copy() for episode in usable]  # The env must not be able to change what is trained.
         worker = Worker(self._config.env_timeout)
         try:
             returned = await worker.call(lambda _: method(copy.deepcopy(task.row), copies, **options))
@@ -80,20 +80,6 @@ def _replies_of(episode: Episode, template: Any, stop_strings: Sequence[str]) ->
         reply, _ = template.parse(turn, tools, stop_strings, number, prefill)
         replies.append(reply)
     return replies
-
-
-def _copy_of(episode: Episode) -> Episode:
-    """The env must not be able to change what is trained."""
-    return replace(
-        episode,
-        turns=[replace(turn, info=copy.deepcopy(turn.info)) for turn in episode.turns],
-        messages=copy_nested(episode.messages),
-        tools=copy_nested(episode.tools),
-        metrics=dict(episode.metrics),
-        absent_rewards=dict(episode.absent_rewards),
-        task=copy_nested(episode.task),
-        contexts=copy.deepcopy(episode.contexts),
-    )
 
 
 def _as_list(returned: Any, count: int, what: str) -> list[Any]:

@@ -132,11 +132,15 @@ def check_episodes(episodes: list[Episode], ranks: Any) -> None:
     for episode in episodes:
         if not isinstance(episode, Episode) or not episode.usable:
             raise CheckFailed(f"only episodes that have turns and did not fail can be trained, not {episode!r:.80}.")
+        # A loop may have left numbers of numpy or torch in these.
+        episode.step, episode.group = int(episode.step), int(episode.group)
+        for turn in episode.turns:
+            turn.reward = float(turn.reward)
         if not math.isfinite(episode.reward):
             raise CheckFailed(f"an episode of group {episode.group} has the reward {episode.reward}. Leave it out.")
     if ranks.count == 1:
         return
-    summary = [(episode.group, [(turn.stamp, float(turn.reward)) for turn in episode.turns]) for episode in episodes]
+    summary = [(one.step, one.group, [(turn.stamp, turn.reward) for turn in one.turns]) for one in episodes]
     if len(set(ranks.gather(zlib.crc32(repr(summary).encode())))) > 1:
         raise CheckFailed(
             "the ranks were given different episodes or rewards to learn from. Every rank has all of a step's "
@@ -148,11 +152,11 @@ def check_versions(episodes: list[Episode], version: int, max_staleness: int = 0
     """Stop the run if a turn was sampled by weights that are too old. One that was built by hand has no version."""
     for index, episode in enumerate(episodes):
         for number, turn in enumerate(episode.turns, 1):
-            if turn.stamp is not None and not 0 <= version - turn.weight_version <= max_staleness:
+            if turn.trained and turn.stamp is not None and not 0 <= version - turn.weight_version <= max_staleness:
                 raise CheckFailed(
                     f"stale weights in turn {number} of episode {index} (of group {episode.group}): it was sampled "
                     f"with those of step {turn.weight_version}, and the trainer has those of step {version}. "
-                    "The weights were not updated."
+                    "The weights were not updated. To train on older episodes, pass max_staleness to run.learn."
                 )
 
 
@@ -164,7 +168,7 @@ def check_logprob_gap(batch: TokenBatch, scored: Tensor, scores: Any, limit: flo
     check_contexts(batch, scores.faults)
     is_scored = scored[batch.episode]  # [tokens]
     all_gaps = (scores.outputs - batch.sampler_logprobs).abs()  # [tokens]
-    metrics = {"policy/entropy": float(scores.entropy[is_scored].mean())}
+    metrics: dict[str, float] = {}
     if batch.ages is not None:
         # Only tokens of the newest weights must match. For the others, the gap is how far the policy has moved.
         is_old = batch.ages > 0  # [tokens]
@@ -186,7 +190,12 @@ def check_logprob_gap(batch: TokenBatch, scored: Tensor, scores: Any, limit: flo
             "If it is only that, raise the limit."
         )
     _check_each_turn(batch, all_gaps.masked_fill(~is_scored, 0), limit)
-    return metrics | {"policy/logprob_gap": float(gaps.mean()), "policy/logprob_gap_max": float(gaps.max())}
+    log_ratio = (scores.outputs - batch.sampler_logprobs)[is_scored].double()
+    return metrics | {
+        "policy/logprob_gap": float(gaps.mean()),
+        "policy/logprob_gap_max": float(gaps.max()),
+        "policy/logprob_gap_kl": float((log_ratio.expm1() - log_ratio).mean()),  # KL(sampler, trainer), by k3
+    }
 
 
 def _describe_ages(ages: Tensor, old_tokens_gaps: Tensor) -> dict[str, float]:

@@ -4,6 +4,7 @@ import bisect
 import random
 from collections.abc import Iterable
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,14 +40,14 @@ class TokenBatch:
             episode_lengths.append(first_token - episode_start)
         logprobs = np.frombuffer(b"".join(turn.packed_logprobs for turn in turns), np.float64)  # [tokens]
         turn_lengths = torch.tensor(sampled_counts)  # [turns]
-        groups = torch.tensor([episode.group for episode in episodes])
 
         self.episodes = episodes
         self.lengths = torch.tensor(episode_lengths)  # [episodes]
-        self.group = groups.unique(return_inverse=True)[1]  # [episodes], renumbered from 0 without gaps
-        peers = [(episode.group, *episode.trained_roles) for episode in episodes]
-        numbers = {key: number for number, key in enumerate(sorted(set(peers)))}
-        self.role_group = torch.tensor([numbers[key] for key in peers])  # [episodes], one for each role of each group
+        groups = [(episode.step, episode.group) for episode in episodes]
+        self.group = _numbered(groups)  # [episodes]
+        peers = [(*group, *episode.trained_roles) for group, episode in zip(groups, episodes, strict=True)]
+        self.role_group = _numbered(peers)  # [episodes], one for each role of each group
+        self.gave_gradient = torch.zeros(len(episodes), dtype=torch.bool)  # [episodes], which the update fills in
         self.everything = torch.ones(len(episodes), dtype=torch.bool)  # [episodes]
         self.turn_ends = turn_lengths.cumsum(0)  # [turns], one past each turn's last token
 
@@ -58,7 +59,7 @@ class TokenBatch:
         self.rewards = self.on_last_tokens(turn.reward for turn in turns)  # [tokens]
 
     def set_ages(self, version: int) -> None:
-        """For partial rollouts. `version` is that of the trainer's weights."""
+        """For partial rollouts and replays. `version` is that of the trainer's weights."""
         versions = np.full(self.size, version)  # [tokens]
         for first_token, turn in self.turns(self.everything):
             if turn.stamp is not None:  # Otherwise it was built by hand, and so has no version to go by.
@@ -96,3 +97,9 @@ class TokenBatch:
             for chosen_groups in shuffled.split(groups_each or len(groups)):
                 mini_batches.append(torch.isin(self.group, chosen_groups))
         return mini_batches
+
+
+def _numbered(keys: list[Any]) -> torch.Tensor:
+    """Each key's place among the distinct ones, in their order."""
+    numbers = {key: number for number, key in enumerate(sorted(set(keys)))}
+    return torch.tensor([numbers[key] for key in keys])
