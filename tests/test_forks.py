@@ -270,6 +270,15 @@ def test_the_pages_loop_trains_on_what_it_keeps_and_scores(tiny_model, tmp_path,
     assert_close(gradients[0], expected)
 
 
+def test_the_pages_other_loop_samples_more_for_ties(tiny_model, tmp_path, monkeypatch):
+    flags = runs.flags(tiny_model(), tmp_path, "--steps", 1, "--prompts-per-step", 5, "--extra", 3, env="HalfTied")
+    monkeypatch.setattr(sys, "argv", ["more_for_ties.py", *flags])
+    exec(CODE["more_for_ties.py"], {})
+    (row,) = runs.metrics(tmp_path)
+    assert 0 < row["mine/tied_tasks"] < 5
+    assert row["episode/count"] == row["episode/trained"] == 20 + 3 * row["mine/tied_tasks"]
+
+
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.long)])
 @pytest.mark.slow
 def test_a_loop_ends_on_the_scripts_weights_twice_and_off_the_main_thread(engine, tiny_model, tmp_path):

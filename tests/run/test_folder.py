@@ -327,8 +327,9 @@ def test_what_a_resume_says_of_other_data_is_true(tiny_model, tmp_path, capsys):
         return capsys.readouterr().out
 
     resumed(1, "--data", a, b)
-    output = resumed(2, "--data", b, "--eval-every", 1)
-    assert "has changed" not in output and "now held out may have been trained on" in output
-    runs.write_jsonl(b, [{"text": f"b{n}"} for n in range(10)])
-    output = resumed(3, "--data", b, a, "--eval-every", 1)
-    assert "b.jsonl has changed" in output and "trained on" not in output
+    with pytest.raises(UserError, match="b.jsonl has no held-out question that these weights have not been trained on"):
+        resumed(2, "--data", b, "--eval-every", 1)
+    assert "has changed" not in resumed(2, "--data", b)
+    runs.write_jsonl(b, [{"text": f"b{n}"} for n in range(60)])
+    assert "b.jsonl has changed" in resumed(3, "--data", b, "--eval-every", 1)
+    assert all(int(episode.task["text"][1:]) >= 9 for episode in episodes(tmp_path / "run", 3, "eval"))

@@ -104,26 +104,30 @@ def test_the_dashboard_plots_against_step():
 
 
 @pytest.mark.slow
-def test_the_table_of_episodes_shows_their_pictures(tmp_path):
+def test_the_table_of_episodes_shows_their_pictures(tmp_path, capsys):
     from PIL import Image
     from vision_models import noise, showing
 
-    from episode import Episode
+    from episode import Episode, Turn
     from verbatim.pictures import with_pictures
     from verbatim.run.log import WandbLog
+    from verbatim.run.record import Record
 
     episodes = [
         Episode(0, messages=with_pictures([showing(*parts)], [])) for parts in ([noise(1), "Is it?"], [noise(2)])
     ]
     episodes.append(Episode(1, messages=[{"role": "user", "content": "Hi"}]))
-    warnings = []
-    log = WandbLog("demo", tmp_path, {"id": "abc", "flags": {}, "git_commit": None}, warnings.append)
+    episodes[2].task, episodes[2].metrics = {"question": "Hi"}, {"found": 1}
+    episodes[2].turns = [Turn.of([1], [2], finish_reason="length")]
+    log = WandbLog("demo", Record(tmp_path, None, "train_grpo", "train_grpo", "", "abc", {}, [], [], 4096))
     log.log({"step": 1}, episodes, [])
     log.finish(failed=False)
-    assert not [text for text in warnings if text.startswith("warning")]
+    assert "warning" not in capsys.readouterr().out
     (file,) = tmp_path.glob("wandb/offline-run-*/files/media/table/**/*.json")
     table = json.loads(file.read_text())
     assert table["columns"][-1] == "images" and "[image " in table["data"][0][-2] and table["data"][2][-1] is None
+    row = dict(zip(table["columns"], table["data"][2], strict=True))
+    assert (row["task"], row["metrics"], row["finish_reasons"]) == ('{"question": "Hi"}', '{"found": 1}', '["length"]')
     staged = [path for path in Path(os.environ["WANDB_DATA_DIR"]).rglob("*") if path.is_file()]
     shown = {Image.open(path).tobytes() for path in staged if path.read_bytes().startswith(b"\x89PNG")}
     assert shown == {noise(1).tobytes(), noise(2).tobytes()}

@@ -43,7 +43,9 @@ def test_tied_groups_get_no_warning_where_they_still_teach(algo, warnings, tiny_
 def attempts(*groups):
     """Episodes of one reply each. A reward of None is a failure, and a reply has as many tokens as its place."""
     return [
-        Episode(group, stop_reason="error" if reward is None else "done", turns=[Turn.of([1], [2] * n, reward=reward)])
+        Episode(
+            group, stop_reason="error" if reward is None else "done", turns=[Turn.of([1], [2] * n, reward=reward or 0)]
+        )
         for group, rewards in enumerate(groups)
         for n, reward in enumerate(rewards, 1)
     ]

@@ -17,7 +17,7 @@ def held_write(monkeypatch):
     go_on, write = threading.Event(), shards.write_shards
 
     def held(*arguments):
-        assert go_on.wait(120)
+        assert go_on.wait(60)
         return write(*arguments)
 
     monkeypatch.setattr(shards, "write_shards", held)
@@ -38,10 +38,10 @@ def test_a_save_holds_its_own_step_though_training_has_gone_on(extra, held_write
                 run.state.setdefault("steps", []).append(step)
                 metrics = run.learn(run.sample())
                 run.sync()
-                run.finish(metrics)
                 if step == 3:
                     assert saved(out) == []
                     held_write.set()
+                run.finish(metrics)
         return {file.name: file.read_bytes() for file in (out / "checkpoints" / "step-000002").iterdir()}
 
     assert loop(tmp_path / "went on", 3) == loop(tmp_path / "stopped", 2)

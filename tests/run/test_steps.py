@@ -145,10 +145,11 @@ def test_a_failed_evaluation_is_logged_and_passed_over(outage, whole, tiny_model
 
 
 def test_weights_that_are_not_finite_push_out_no_sound_checkpoint(tiny_model, ranks, tmp_path):
+    train(tiny_model(), tmp_path, "--steps", 1)
     policy = Policy(model_config(tiny_model(), torch.float32), ranks)
     checkpoints = Checkpoints(tmp_path, ranks, keep=1)
-    for step in (1, 2):
-        checkpoints.save(step, {"policy": policy})
+    checkpoints.save(2, {"policy": policy})
     next(iter(policy.state().values())).to_local()[0] = torch.nan
     checkpoints.save(3, {"policy": policy})
+    checkpoints.wait()
     assert saved_steps(tmp_path) == [2, 3]
