@@ -42,24 +42,3 @@ class Coached(Noise):
     @classmethod
     def hint(cls, task, episodes):
         return [None, "word " * 2000] + [f"Hint {number} for {task['text']}" for number in range(2, len(episodes))]
-
-
-def stock(item: str) -> int:
-    """Count an item."""
-
-
-class Mixed(Noise):
-    """One task is always solved, one never, one by chance, and one fails."""
-
-    tools = (stock,)
-
-    @classmethod
-    def tasks(cls, split):
-        return [{"kind": kind} for kind in ("always", "never", "chance", "breaks")]
-
-    def reset(self, task):
-        self.kind = task["kind"]
-        return "Go."
-
-    def step(self, reply):
-        return Step({"always": 1, "never": 0, "chance": noise(reply.text) % 3}[self.kind], done=True)

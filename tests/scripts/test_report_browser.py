@@ -7,26 +7,106 @@ import random
 
 import pytest
 import report
-from browser import (
-    BROWSER,
-    HOSTILE,
-    LONG_NAME,
-    MISSING,
-    TOKENIZER,
-    WIDE_TEXT,
-    chromium,
-    curve_rows,
-    encode,
-    picture_episode,
-    write_run,
-)
+from browser import BROWSER, TOKENIZER, chromium, encode, episode, write_run
 from PIL import Image
 
+from episode import Context, Episode
 from verbatim.user_error import UserError
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BROWSER, reason="needs Chromium")]
 
 GAP = "Log-prob gap, trainer to sampler"
+HOSTILE = '</script><img src=x onerror="document.title=1">'
+LONG_NAME = "second_run_with_a_name_that_is_far_too_long_for_a_phone_" + "x" * 20
+WIDE_TEXT = "中文 é 🙂 ok"
+RED, PHOTO, MISSING, CORRUPT = (digit * 32 for digit in "abcd")
+
+
+def agent_episode():
+    """Its second prompt parts from the first inside a character: 中 and 丫 share two of their three bytes."""
+    first = episode(0, 0, question="go 中")
+    second = episode(0, 1, question="go 丫")
+    second.turns[0].rewritten = True
+    turns = first.turns + second.turns
+    contexts = [Context(0, 1), Context(2, 3)]
+    return Episode(0, "agent", "done", first.messages + second.messages, turns=turns, contexts=contexts)
+
+
+def picture_episode(*names):
+    made = episode(1, 1, question="look" + "<s>" * 200)
+    made.messages[0]["content"] = [{"type": "text", "text": HOSTILE}]
+    made.messages[0]["content"] += [{"type": "image", "image": name} for name in names]
+    return made
+
+
+def evaluation(rewards):
+    """`rewards` has a list for each task's name. None stands for an episode that failed."""
+    episodes = []
+    for group, (name, samples) in enumerate(rewards.items()):
+        for reward in samples:
+            stop_reason = "error" if reward is None else "done"
+            episodes.append(episode(group, reward or 0, task={"q": name}, task_id=name, stop_reason=stop_reason))
+    return episodes
+
+
+def curve_rows():
+    rows = []
+    for step in range(1, 11):
+        row = {"step": step, "reward/mean": step / 10, "policy/entropy": 1 / step}
+        row |= {"policy/logprob_gap": 0.021 + step * 0.0025, "env/sql/reward": step / 10, "env/sql/reward/count": 4}
+        row |= {"env/sql/valid": step / 20, "env/sql/valid/count": 4}
+        rows.append(row)
+    rows[-1] |= {"eval/reward": 0.9996, "eval/env/sql/valid": 0.75, "eval/env/sql/pass@1": 1}
+    return rows
+
+
+def first_run(folder):
+    rows = curve_rows()
+    for row, norm in zip(rows, [1, 2, 3, None, 5, None, 7, 8, 9, 8], strict=True):
+        row["policy/grad_norm"] = norm
+    facts = {"task": {"question": HOSTILE, "table": "wide_" * 40}, "metrics": {"valid": 1, "rows": 1234.5}}
+    mixed = [
+        episode(0, 0.9996, [WIDE_TEXT, "again"], question="naïve 日本", **facts),
+        episode(0, 1234),
+        episode(1, 0),
+        episode(1, 0.99996),
+        episode(2, 0, stop_reason="error", error="The env raised."),
+        episode(2, 0, replies=[], stop_reason="context"),
+    ]
+    episodes = {
+        "step-000001": mixed,
+        "step-000002": [episode(group, group, ["hello\n" * 30] * 4) for group in (0, 1)],
+        "step-000003": [agent_episode(), picture_episode(RED, PHOTO, RED, MISSING, CORRUPT, "../outside")],
+        "step-000011": [episode(0, 1)],
+        "eval-000000": evaluation({"up": [0, 1], "down": [1, 1], "flat": [1, None], "lost": [1], "gone": [0]}),
+        "eval-000010": evaluation({"flat": [1, 1], "up": [1, 1], "down": [0, 0.5], "lost": [None]}),
+    }
+    write_run(folder, rows, episodes)
+    Image.new("RGB", (40, 30), "red").save(folder / "images" / f"{RED}.png")
+    Image.linear_gradient("L").resize((1600, 800)).save(folder / "images" / f"{PHOTO}.jpg")
+    Image.new("RGB", (8, 8), "blue").save(folder / "outside.png")
+    (folder / "images" / f"{CORRUPT}.png").write_text("no picture")
+    return folder
+
+
+def second_run(folder):
+    pairs = [episode(place // 2, reward) for place, reward in enumerate([1, 1, 0, 1, 1, 0, 0, 1])]
+    episodes = {
+        "step-000001": [episode(0, 1)],
+        "step-000002": pairs,
+        "step-000006": [picture_episode(RED)],
+        "eval-000010": evaluation({"down": [1], "up": [0]}),
+    }
+    write_run(folder, curve_rows(), episodes, data="/a/long/path" * 12)
+    Image.new("RGB", (40, 30), "red").save(folder / "images" / f"{RED}.png")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    report.main([str(first_run(folder / "first")), str(second_run(folder / LONG_NAME))])
+    return folder / "first" / "report.html"
 
 
 @pytest.fixture(scope="module")
@@ -61,28 +141,10 @@ def test_after_back_the_controls_and_the_page_agree(page, tmp_path):
     assert page.each("#metric + .plot", "e.data[0].y") == [[1 / step for step in range(1, 11)]]
 
 
-@pytest.mark.parametrize(
-    ("run", "step", "expected", "reason"),
-    [
-        (0, "step-000001", "yes yes yes no no no", "--overlong-filter"),
-        (0, "eval-000010", "no no no no no no no", "evaluation"),
-        (0, "step-000011", "?", "no update"),
-        (1, "step-000001", "no", "only the critic"),
-        (1, "step-000002", "no no yes yes yes yes no no", "--max-refills"),
-        (1, "step-000005", "? ? yes yes ? ?", "did not log which"),
-        (1, "step-000006", "?", "was skipped"),
-    ],
-)
-def test_only_what_was_trained_is_labelled_so(page, run, step, expected, reason):
-    page.choose(run=run, step=step)
-    assert page.column(5) == expected.split()
-    keys = []
-    for place, label in enumerate(expected.split()):
-        page.click_episode(place)
-        keys += page.texts("#key")
-        assert ("Trained" in keys[-1]) == (label == "yes")
-        assert bool(page.texts("#tokens .trained")) == (label == "yes")
-    assert any(reason in key for key in keys)
+def test_a_gradient_that_was_not_recorded_is_not_guessed(page):
+    assert page.column(5) == ["?"] * 6
+    assert page.texts("#use") == ["The run has not recorded whether this episode gave a gradient."]
+    assert page.texts("#tokens .reply") and not page.texts("#tokens :is(.trained, .untrained)")
 
 
 def test_an_unscored_episode_is_in_no_range_of_rewards(page):
@@ -93,7 +155,8 @@ def test_an_unscored_episode_is_in_no_range_of_rewards(page):
 
 def test_rewards_are_not_rounded_to_other_numbers(page):
     assert page.column(2) == ["0.9996", "1234", "0", "0.99996", "–", "–"]
-    assert page.texts("#runs td")[3] == "0.9996 → 0.9996"
+    assert page.texts("#runs td")[3] == "0.9996step 10"
+    assert page.table("final")[0][4] == "0.9996"
     assert "reward 0.9996" in page.texts(".message.sampled")[1]
 
 
@@ -101,7 +164,8 @@ def test_rewards_are_not_rounded_to_other_numbers(page):
 def test_the_gap_axis_has_complete_numbers_in_any_range(page, low, high):
     """The rows are swapped in the page, since to load a page for each range would take seconds."""
     rows = [{"step": 1, "gap": low}, {"step": 2, "gap": high}]
-    page.js(f"settings.push({{ name: 'gaps', runs: [runs.push({{ rows: {json.dumps(rows)}, changes: [] }}) - 1] }})")
+    run = {"rows": rows, "changes": [], "evaluation_breaks": []}
+    page.js(f"settings.push({{ name: 'gaps', runs: [runs.push({json.dumps(run)}) - 1] }})")
     page.js("plot(metricMenu.parentElement, ['gap'], true); runs.pop(); settings.pop()")
     ticks = [float(text.replace("−", "-")) for text in page.texts("#metric + .plot .ytick")]
     assert len(ticks) >= 3 and ticks == sorted(set(ticks))
@@ -168,6 +232,26 @@ def test_a_phone_does_not_scroll_sideways(page):
         page.resize(1400)
 
 
+@pytest.mark.parametrize("width", [360, 760])
+def test_a_narrow_window_shows_the_scores_and_the_chosen_tokens_log_prob(page, width):
+    page.resize(width, height=500)
+    try:
+        assert max(page.each("#final td, #runs td", "e.getBoundingClientRect().right")) <= width
+        page.choose(step="step-000002")
+        page.js("scrollTo(0, 0); byId('tokens').focus({ preventScroll: true })")
+        page.press("ArrowRight")
+        token, readout = page.each("#tokens .current, #readout", "e.getBoundingClientRect().toJSON()")
+        assert 0 <= token["top"] < token["bottom"] <= readout["top"] and readout["bottom"] <= 500
+    finally:
+        page.resize(1400)
+
+
+def test_a_map_keeps_its_columns(page):
+    page.js("document.querySelector('.message').append(...['i.i.', 'WHWH'].map((row) => make('span', {}, row)))")
+    narrow, wide = page.each(".message > span", "e.getBoundingClientRect().width")
+    assert narrow == pytest.approx(wide, abs=0.1)
+
+
 def test_changing_the_run_keeps_the_step_or_takes_the_nearest(page):
     for step, expected in [("step-000002",) * 2, ("step-000011", "step-000006"), ("eval-000000", "eval-000010")]:
         page.choose(run=0, step=step)
@@ -201,7 +285,7 @@ def test_two_evaluations_are_compared_task_by_task(page):
         return page.each("#tasks tr:has(td)", "[...e.cells].map((cell) => cell.textContent).join(' ')")
 
     assert table() == [
-        '1 failed – {"q": "lost"}',
+        '1 1 failed – {"q": "lost"}',
         '1 0.25 -0.75 {"q": "down"}',
         '0.5 1 +0.5 {"q": "up"}',
         '1 (1 failed) 1 0 {"q": "flat"}',
@@ -213,7 +297,7 @@ def test_two_evaluations_are_compared_task_by_task(page):
     assert page.js("byId('step').value") == "step-000001" and len(page.column(1)) == 6
 
     page.choose(before="0/eval-000010", after="1/eval-000010")
-    assert table() == ['failed – – {"q": "lost"}', '1 0 -1 {"q": "up"}', '0.25 1 +0.75 {"q": "down"}']
+    assert table() == ['1 failed – – {"q": "lost"}', '1 0 -1 {"q": "up"}', '0.25 1 +0.75 {"q": "down"}']
 
 
 def test_a_score_leads_to_its_episodes_even_if_the_browser_ignores_the_change_of_address(page):
@@ -269,7 +353,7 @@ def test_long_episodes_and_their_pictures_stay_under_20_mb_and_the_page_says_wha
 
 
 def test_the_curves_of_a_very_long_run_are_thinned_to_fit(browser, tmp_path):
-    padding = {f"time/part{number}": 0.123456789 for number in range(40)}
+    padding = {f"time/part{number}": 0.123456789 for number in range(80)}
     rows = [{"step": step, "reward/mean": step, **padding} for step in range(1, 3001)]
     rows[1234]["reward/mean"] = None
     run = write_run(tmp_path / "long", rows, {})

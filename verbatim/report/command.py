@@ -13,19 +13,11 @@ from verbatim.disk import write_atomically
 from verbatim.model_files import quiet_libraries
 from verbatim.report.page import page
 from verbatim.report.reading import read_run
-from verbatim.report.seeds import final_table, settings_of
+from verbatim.report.seeds import final_scores
 from verbatim.run.shared_flags import COUNT_OR_ALL, POSITIVE, make_parser
 from verbatim.user_error import UserError, run_script
 
 _USUAL_MAX_MB = 20
-
-
-def _run_names(folders: list[Path]) -> list[str]:
-    """The folders' own names, or their paths where two names are the same."""
-    names = [folder.resolve().name for folder in folders]
-    if len(set(names)) < len(names):
-        return [str(folder) for folder in folders]
-    return names
 
 
 # fmt: off
@@ -43,7 +35,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--tokenizer",
         help="A Hub name or a folder. If not given, it is the tokenizer of each run's model.")
     add("--max-mb", type=POSITIVE,
-        help=f"Leave episodes out to keep the page under this size. If not given, it is {_USUAL_MAX_MB}, "
+        help=f"Leave details out to keep the page under this size. If not given, it is {_USUAL_MAX_MB}, "
              "or there is no limit if --steps or --episodes is -1.")
     return parser.parse_args(argv)
 # fmt: on
@@ -55,10 +47,10 @@ def main(argv: list[str] | None = None) -> None:
     out = args.out or args.runs[0] / "report.html"
     if out.suffix != ".html":
         raise UserError(f"--out {out} must end in .html.")
-    runs = []
-    for folder, name in zip(args.runs, _run_names(args.runs), strict=True):
-        run = read_run(folder, args.steps, args.episodes, args.tokenizer)
-        runs.append({**run, "name": name})
+    runs = [read_run(folder, args.steps, args.episodes, args.tokenizer) for folder in args.runs]
+    if len({run["name"] for run in runs}) < len(runs):
+        for run, folder in zip(runs, args.runs, strict=True):
+            run["name"] = str(folder)
     wants_all = -1 in (args.steps, args.episodes)
     usual_max_mb = math.inf if wants_all else _USUAL_MAX_MB
     text = page(runs, args.max_mb or usual_max_mb)
@@ -66,7 +58,7 @@ def main(argv: list[str] | None = None) -> None:
         write_atomically(out, text)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror}.") from None
-    print(final_table(settings_of(runs)))
+    print(final_scores(runs).as_markdown())
     print(f"wrote {out} ({out.stat().st_size / 1e6:.1f} MB)")
 
 

@@ -35,6 +35,7 @@ def token_spans(episode: Episode) -> list[dict[str, Any]]:
                 "rewritten": turn.rewritten,
                 "role": turn.role,
                 "trained": turn.trained,
+                "given": getattr(turn, "given", False),
             }
         )
         seen = turn.prompt_ids + turn.sampled_ids

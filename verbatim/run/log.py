@@ -18,6 +18,7 @@ from envs.base import image_sources
 from episode import Episode, loggable
 from verbatim.console import say
 from verbatim.disk import append_whole, files_by_step, write_atomically
+from verbatim.messages import text_of
 from verbatim.ranks import Ranks
 from verbatim.redaction import hidden, without_secrets
 from verbatim.run.folder import RunFolder
@@ -268,6 +269,8 @@ def spread_of(episodes: Sequence[Episode], limit: int) -> Sequence[Episode]:
 
 SCORES_FILE = "scores.jsonl"
 _MAX_LABEL = 200
+_QUESTION_START = 150  # characters
+_QUESTION_END = 250
 
 
 def score_lines(step: int, split: str, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
@@ -285,12 +288,26 @@ def score_lines(step: int, split: str, episodes: Sequence[Episode]) -> list[dict
             line["gave_gradient"] = episode.gave_gradient
         if any(episode.role_rewards):
             line["role_rewards"] = loggable(episode.role_rewards)
+            if untrained := {turn.role for turn in episode.turns} - set(episode.trained_roles):
+                line["untrained_roles"] = loggable(sorted(untrained))
         if episode.task and episode.group not in labelled:
             labelled.add(episode.group)
             text = json.dumps(loggable(episode.task), ensure_ascii=False)
             line["task"] = text if len(text) <= _MAX_LABEL else text[:_MAX_LABEL] + "…"
+            line["question"] = _question_in(episode)
         lines.append(line)
     return lines
+
+
+def _question_in(episode: Episode) -> str:
+    """The user's last message before the first reply. A long one keeps both ends, since a preamble may fill one."""
+    contexts = episode.turn_contexts()
+    opening = episode.messages[: contexts[0].reply] if contexts else episode.messages
+    asked = [message for message in opening if message["role"] == "user"]
+    text = loggable(text_of(asked[-1])) if asked else ""
+    if len(text) <= _QUESTION_START + _QUESTION_END:
+        return text
+    return f"{text[:_QUESTION_START]} … {text[-_QUESTION_END:]}"
 
 
 def read_scores(run: Path) -> Iterator[dict[str, Any]]:

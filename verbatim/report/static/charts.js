@@ -1,66 +1,17 @@
-// The curves. Plotly reads markup in its labels, so a run's text is escaped there.
+// Drawing the curves, and saving them. Plotly reads markup in its labels, so a run's text is escaped there.
 
 // Plotly's named dashes grow with a line's width. These do not, so the dashes of equal curves line up.
 const DASHES = ["solid", "8px,5px", "2px,3px", "8px,3px,2px,3px", "16px,5px"];
 const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
-// A value that is not finite is logged as null. It stays, and breaks the line.
-const rowsWith = (run, metric) => run.rows.filter((row) => metric in row);
-
 const AXES = { step: "step", tokens: "sampled tokens", seconds: "seconds of training" };
-
-// Where a step of a run lies on the x axis.
-function placeOf(run, step) {
-  const axis = byId("axis").value;
-  return axis === "step" ? step : run.costs[step]?.[axis];
-}
-
-// A run's value at x, on the straight line between its two nearest points.
-function valueAt(points, x) {
-  const next = points.findIndex((point) => point.x >= x);
-  const [before, after] = [points[next - 1], points[next]];
-  if (after.x === x) return after.y;
-  if (before.y === null || after.y === null) return null;
-  return before.y + ((after.y - before.y) * (x - before.x)) / (after.x - before.x);
-}
-
-// The mean over seeds and its standard error, on the stretch that all of them cover.
-function overSeeds(seeds) {
-  const first = Math.max(...seeds.map((points) => points[0].x));
-  const last = Math.min(...seeds.map((points) => points.at(-1).x));
-  const places = [first, ...seeds[0].map((point) => point.x), last].filter((x) => first <= x && x <= last);
-  return [...new Set(places)].map((x) => {
-    const values = seeds.map((points) => valueAt(points, x));
-    if (values.includes(null)) return { x, y: null, error: 0 };
-    const y = values.reduce((sum, value) => sum + value) / values.length;
-    const variance = values.reduce((sum, value) => sum + (value - y) ** 2, 0) / (values.length - 1);
-    return { x, y, error: Math.sqrt(variance / values.length) };
-  });
-}
-
-// One for each setting and metric.
-function curvesOf(metrics) {
-  const curves = [];
-  settings.forEach((setting, settingIndex) => {
-    metrics.forEach((metric, metricIndex) => {
-      const errorOf = (row) => row[`${metric}_stderr`] ?? 0;
-      const pointOf = (run, row) => ({ x: placeOf(run, row.step), y: row[metric], error: errorOf(row) });
-      const pointsOf = (run) => rowsWith(run, metric).map((row) => pointOf(run, row));
-      const seeds = setting.runs.map((index) => pointsOf(runs[index])).filter((points) => points.length);
-      const drawn = seeds.length > 1 ? overSeeds(seeds) : (seeds[0] ?? []);
-      const points = new Map(drawn.map((point) => [point.x, point.y]));
-      if (drawn.length) curves.push({ settingIndex, metric, metricIndex, seedCount: seeds.length, drawn, points });
-    });
-  });
-  return curves;
-}
 
 function valueRange(curves) {
   const range = { low: Infinity, high: -Infinity };
   for (const curve of curves) {
-    for (const value of curve.points.values()) {
-      if (value === null) continue;
-      range.low = Math.min(range.low, value);
-      range.high = Math.max(range.high, value);
+    for (const { y } of curve.points) {
+      if (y === null) continue;
+      range.low = Math.min(range.low, y);
+      range.high = Math.max(range.high, y);
     }
   }
   return range;
@@ -68,12 +19,9 @@ function valueRange(curves) {
 
 // Whether `other` lies on nearly all the points of `curve`.
 function covers(other, curve, isClose) {
-  let covered = 0;
-  for (const [step, value] of curve.points) {
-    const otherValue = other.points.get(step);
-    if (value !== null && otherValue != null && isClose(value, otherValue)) covered += 1;
-  }
-  return covered >= 0.8 * curve.points.size;
+  const others = new Map(other.points.map(({ x, y }) => [x, y]));
+  const covered = curve.points.filter(({ x, y }) => y !== null && others.get(x) != null && isClose(y, others.get(x)));
+  return covered.length >= 0.8 * curve.points.length;
 }
 
 // A curve is wider than any that is drawn on top of it, so that equal curves show as stripes.
@@ -99,39 +47,56 @@ function lineStyle(curve) {
   return { color: colour(curve.settingIndex), dash: DASHES[curve.metricIndex] };
 }
 
+function hoverText(point, curve) {
+  if (point.y === null) return "";
+  const value = point.error ? `${short(point.y)} ± ${rounded(point.error, 2)}` : short(point.y);
+  const place = isStepAxis() ? `step ${point.x}` : `${short(point.x)} ${AXES[byId("axis").value]}`;
+  const name = `${settings[curve.settingIndex].name} ${curve.metric}`;
+  return [name, `${value} at ${place}`, ...remarksOn(point, curve)].map(escaped).join("<br>");
+}
+
 function traceOf(curve, width) {
-  const values = curve.drawn.map((point) => point.y);
-  const errors = curve.drawn.map((point) => point.error);
-  const hasBars = errors.some(Boolean) && (curve.seedCount === 1 || values.length === 1);
-  // A point between two breaks has no line, so it needs a marker.
-  const hasMarker = (place) => values.length < 8 || (values[place - 1] == null && values[place + 1] == null);
-  const sizes = values.map((_, place) => (hasMarker(place) ? width + 4 : 0));
+  const values = curve.points.map((point) => point.y);
+  // A point between two breaks has no line and no band, so it needs a marker and a bar.
+  const isLone = (place) => values[place - 1] == null && values[place + 1] == null;
+  const sizes = values.map((_, place) => (values.length < 8 || isLone(place) ? width + 4 : 0));
+  const hasBar = (place) => curve.seedCount === 1 || isLone(place);
+  const bars = curve.points.map(({ error }, place) => (error && hasBar(place) ? error : null));
+  const style = lineStyle(curve);
+  const symbol = curve.isPartial ? "circle-open" : "circle";
   return {
-    x: curve.drawn.map((point) => point.x),
+    x: curve.points.map((point) => point.x),
     y: values,
-    text: values.map(short),
-    error_y: { array: errors, visible: hasBars, thickness: 1 },
+    text: curve.points.map((point) => hoverText(point, curve)),
+    error_y: { array: bars, visible: bars.some(Boolean), thickness: 1, color: style.color },
     mode: sizes.some(Boolean) ? "lines+markers" : "lines",
-    marker: { size: sizes, opacity: 1, line: { width: 0 } },
-    line: { ...lineStyle(curve), width },
+    marker: { size: sizes, opacity: 1, symbol, line: { width: 1, color: style.color } },
+    line: { ...style, width },
+    opacity: curve.isPartial ? 0.6 : 1,
     name: escaped(legendName(curve.metric)),
-    hovertemplate: "%{text} at %{x}<extra>%{meta}</extra>",
-    meta: escaped(`${settings[curve.settingIndex].name} ${curve.metric}`),
+    hovertemplate: "%{text}<extra></extra>",
+    meta: escaped(`${settings[curve.settingIndex].name} ${curve.metric}${curve.isPartial ? ", fewer seeds" : ""}`),
     legendgroup: curve.metric,
   };
 }
 
+// One outline for each unbroken part of the curve.
 function bandOf(curve) {
-  const points = curve.drawn.filter((point) => point.y !== null);
-  const edge = (sign) => points.map((point) => [point.x, point.y + sign * point.error]);
-  const outline = [...edge(1), ...edge(-1).reverse()];
+  const parts = [[]];
+  for (const point of curve.points) {
+    if (point.y === null) parts.push([]);
+    else parts.at(-1).push(point);
+  }
+  const edge = (points, sign) => points.map((point) => [point.x, point.y + sign * point.error]);
+  const outline = (points) => [[null, null], ...edge(points, 1), ...edge(points, -1).reverse()];
+  const corners = parts.filter((points) => points.length > 1).flatMap(outline).slice(1);
   return {
-    x: outline.map(([x]) => x),
-    y: outline.map(([, y]) => y),
+    x: corners.map(([x]) => x),
+    y: corners.map(([, y]) => y),
     mode: "none",
     fill: "toself",
     fillcolor: lineStyle(curve).color,
-    opacity: 0.18,
+    opacity: curve.isPartial ? 0.1 : 0.18,
     hoverinfo: "skip",
     showlegend: false,
     legendgroup: curve.metric,
@@ -153,7 +118,8 @@ function valueAxis(range, logScale) {
   return axis;
 }
 
-function plot(card, metrics, logScale) {
+// `hasLegend` is for a chart whose title does not name its metrics, even if only one of them is drawn.
+function plot(card, metrics, logScale, hasLegend) {
   const curves = curvesOf(metrics);
   const range = valueRange(curves);
   const yAxis = valueAxis(range, logScale);
@@ -164,10 +130,10 @@ function plot(card, metrics, logScale) {
     const isFirstOfMetric = curve === curves.find((other) => other.metric === curve.metric);
     return { ...traceOf(curve, widths[index]), showlegend: isFirstOfMetric };
   });
-  traces.push(...curves.filter((curve) => curve.seedCount > 1).map(bandOf));
+  traces.push(...curves.filter((curve) => curve.seedCount > 1).map(bandOf).filter((band) => band.x.length));
 
-  const places = curves.flatMap((curve) => [curve.drawn[0].x, curve.drawn.at(-1).x]);
-  const hasFewSteps = byId("axis").value === "step" && Math.max(...places) - Math.min(...places) < 8;
+  const places = curves.flatMap((curve) => [curve.points[0].x, curve.points.at(-1).x]);
+  const hasFewSteps = isStepAxis() && Math.max(...places) - Math.min(...places) < 8;
   const axis = { gridcolor: "#edf0f3", zeroline: false, automargin: true };
   const drawnSettings = [...new Set(curves.map((curve) => curve.settingIndex))];
   const layout = {
@@ -176,38 +142,78 @@ function plot(card, metrics, logScale) {
     xaxis: { ...axis, title: { text: AXES[byId("axis").value], standoff: 2 }, dtick: hasFewSteps ? 1 : undefined },
     yaxis: { ...axis, ...yAxis },
     legend: { orientation: "h", y: 1, yanchor: "bottom" },
-    showlegend: metrics.length > 1,
-    shapes: drawnSettings.flatMap(changeMarks),
+    showlegend: Boolean(hasLegend),
+    hoverlabel: { font: { size: 11 }, align: "left" },
+    shapes: drawnSettings.flatMap((settingIndex) => marksOf(settingIndex, metrics)),
   };
   Plotly.react(card.querySelector(".plot"), traces, layout, { displayModeBar: false, responsive: true });
   if (runs.length > 1) card.querySelector(".run-legend").replaceChildren(...drawnSettings.map(settingName));
+  const notes = notesOn(curves);
+  card.querySelector(".notes").replaceChildren(...notes.map(note));
   const name = metrics[0].replaceAll(/\W/g, "-");
-  card.querySelector(".svg").onclick = async () => download(`${name}.svg`, await asSvg(traces, layout, metrics));
+  card.querySelector(".svg").onclick = async () => download(`${name}.svg`, await asSvg(traces, layout, metrics, notes));
   card.querySelector(".csv").onclick = () => download(`${name}.csv`, asCsv(curves));
 }
 
-function changeMarks(settingIndex) {
-  const run = runs[settings[settingIndex].runs[0]];
-  const places = [...new Set(run.changes.map((change) => placeOf(run, change.step)))].filter((x) => x != null);
-  const line = { color: colour(settingIndex), width: 1, dash: "dot" };
-  return places.map((x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line }));
+// A dotted line after each step at which a run changed its flags, and a dashed one where it changed its evaluation.
+function marksOf(settingIndex, metrics) {
+  const seeds = settings[settingIndex].runs.map((index) => runs[index]);
+  const marks = (stepsOf, style) => {
+    const places = new Set(seeds.flatMap((run) => stepsOf(run).map((step) => placeOf(run, step))));
+    const line = { color: colour(settingIndex), ...style };
+    const mark = (x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line });
+    return [...places].filter((x) => x != null).map(mark);
+  };
+  const isOfEvaluation = metrics.some((metric) => metric.startsWith("eval/"));
+  return [
+    ...marks((run) => run.changes.map((change) => change.step), { width: 1, dash: "dot" }),
+    ...marks((run) => (isOfEvaluation ? run.evaluation_breaks : []), { width: 1.5, dash: "dash" }),
+  ];
 }
 
-// The page's legend of settings is outside the plot, so the file gets one of its own.
-function asSvg(traces, layout, metrics) {
-  const named = (trace) => ({ ...trace, name: trace.meta, showlegend: Boolean(trace.meta), legendgroup: "" });
-  const yaxis = { ...layout.yaxis, title: { text: escaped(metrics.join(", ")) } };
-  const figure = { data: traces.map(named), layout: { ...layout, yaxis, showlegend: true } };
-  return Plotly.toImage(figure, { format: "svg", width: 640, height: 400 });
+function notesOn(curves) {
+  const notes = [];
+  if (curves.some((curve) => curve.isPartial)) notes.push("Faint lines and hollow points lack some of the seeds.");
+  if (curves.some((curve) => curve.isEarlier)) notes.push("After a dashed line, evaluations measure something else.");
+  if (curves.some((curve) => curve.points.some((point) => point.unscored))) {
+    notes.push("Some episodes were not scored, and are in no mean.");
+  }
+  return notes;
+}
+
+// The page's legend of settings is outside the plot, so the file gets one of its own. It grows until that fits.
+function asSvg(traces, layout, metrics, notes) {
+  const names = traces.map((trace) => trace.meta);
+  const isFirstOfName = (place) => Boolean(names[place]) && names.indexOf(names[place]) === place;
+  const named = (trace, place) => ({ ...trace, name: trace.meta, showlegend: isFirstOfName(place), legendgroup: "" });
+  const listed = names.filter((_, place) => isFirstOfName(place));
+  const top = 10 + 16 * notes.length;
+  const ownLayout = {
+    ...layout,
+    title: { text: notes.join("<br>"), font: { size: 11 }, x: 0.01, y: 1, yanchor: "top", pad: { t: 16 } },
+    margin: { ...layout.margin, t: top },
+    yaxis: { ...layout.yaxis, title: { text: escaped(metrics.join(", ")) } },
+    legend: { orientation: "v" },
+    showlegend: true,
+  };
+  const width = 640 + 7 * Math.max(...listed.map((name) => name.length));
+  const height = top + Math.max(400, 80 + 20 * listed.length);
+  return Plotly.toImage({ data: traces.map(named), layout: ownLayout }, { format: "svg", width, height });
 }
 
 function asCsv(curves) {
   // A spreadsheet would run a name that starts as a formula does.
   const text = (name) => `"${name.replace(/^[=+\-@]/, "'$&").replaceAll('"', '""')}"`;
-  const lines = [["setting", "metric", byId("axis").value, "value", "standard_error", "seeds"]];
-  for (const { settingIndex, metric, seedCount, drawn } of curves) {
-    const names = [text(settings[settingIndex].name), text(metric)];
-    for (const { x, y, error } of drawn) lines.push([...names, x, y, seedCount > 1 || error ? error : "", seedCount]);
+  const entries = curves.flatMap((curve) => curve.points.map((point) => ({ ...point, curve })));
+  const rank = ({ curve }) =>
+    curves.findIndex((one) => one.settingIndex === curve.settingIndex && one.metric === curve.metric);
+  entries.sort((first, second) => rank(first) - rank(second) || first.x - second.x);
+  const lines = [["setting", "metric", byId("axis").value, "value", "standard_error", "seeds", "remarks"]];
+  for (const point of entries.filter((entry) => !entry.isGap)) {
+    const { x, y, error, seeds, curve } = point;
+    const names = [text(settings[curve.settingIndex].name), text(curve.metric)];
+    const remarks = text(remarksOn(point, curve).join("; "));
+    lines.push([...names, x, y, seeds.length > 1 || error ? error : "", seeds.length, remarks]);
   }
   return `data:text/csv;charset=utf-8,${encodeURIComponent(`${lines.join("\n")}\n`)}`;
 }
@@ -220,20 +226,20 @@ function addCard(heading) {
   // Plotly would take a swipe for a zoom. It never hears of the touch, so the page scrolls.
   area.addEventListener("touchstart", (event) => event.stopPropagation(), { capture: true, passive: true });
   const saving = make("div", { className: "save" }, saveAs("SVG"), saveAs("CSV"));
-  const parts = [saving, heading, area, make("div", { className: "run-legend" })];
+  const parts = [saving, heading, area, make("div", { className: "run-legend" }), make("div", { className: "notes" })];
   return byId("charts").appendChild(make("div", { className: "card" }, parts));
 }
 
 const metricMenu = make("select", { id: "metric", ariaLabel: "any metric" });
 metricMenu.setAttribute("autocomplete", "off");
 
-const cards = []; // Each chart's element and metrics, and whether it may have a log scale.
+const cards = []; // The arguments of `plot` for each chart.
 let drawnAxis = null;
 
 function drawCharts() {
   if (drawnAxis !== byId("axis").value) cards.forEach((card) => plot(...card));
   drawnAxis = byId("axis").value;
-  if (metricMenu.isConnected) plot(metricMenu.parentElement, [metricMenu.value], false);
+  if (metricMenu.isConnected) plot(metricMenu.parentElement, [metricMenu.value], false, false);
 }
 
 // Of several metrics, those that are always 0 are left out, such as a stop reason that never came.
@@ -247,12 +253,13 @@ function metricsToDraw(chart) {
 function showCharts() {
   const names = [...new Set(runs.flatMap((run) => run.rows.flatMap(Object.keys)))].filter((name) => name !== "step");
   if (!names.length) return byId("charts").append(note("No step has been logged yet."));
-  if (runs[0].stride > 1) {
-    byId("thinned").append(`To keep this file small, the curves show one step in ${runs[0].stride}. Raise --max-mb.`);
+  if (stride > 1) {
+    byId("thinned").append(`To keep this file small, the curves show one step in ${stride}. Raise --max-mb.`);
   }
   for (const chart of charts) {
     const metrics = metricsToDraw(chart);
-    if (metrics.length) cards.push([addCard(make("h3", {}, chart.title)), metrics, chart.log_scale]);
+    if (!metrics.length) continue;
+    cards.push([addCard(make("h3", {}, chart.title)), metrics, chart.log_scale, chart.metrics.length > 1]);
   }
   addCard(metricMenu);
   setOptions(metricMenu, names.sort().map((name) => [name, name]));

@@ -1,5 +1,14 @@
 // One episode's task, metrics and messages.
 
+const STOP_REASONS = {
+  done: "The env ended it.",
+  max_turns: "It reached the limit on turns.",
+  context: "It reached the context limit.",
+  timeout: "The env timed out.",
+  error: "It failed.",
+};
+const isScored = (episode) => Object.keys(episode.rewards).length > 0;
+
 function factList(id, heading, facts) {
   const entries = Object.entries(facts ?? {});
   if (!entries.length) return [];
@@ -30,7 +39,8 @@ function messageElement(episode, place) {
   const turn = episode.turns[turnIndex];
   let heading = turn?.role || message.role;
   if (turn) heading += ` · turn ${turnIndex + 1}`;
-  if (turn && episode.scored) heading += ` · reward ${short(turn.reward)}`;
+  if (turn && isScored(episode)) heading += ` · reward ${short(turn.reward)}`;
+  if (turn?.given) heading += " · given by a restart";
   if (turn && !turn.trained) heading += " · not trained";
   const reasoning = message.reasoning_content ?? message.reasoning ?? message.thinking ?? "";
   return make(
@@ -50,10 +60,11 @@ function toolFact(tool, place) {
 
 function showConversation(episode) {
   const shortened = (numbers) => Object.fromEntries(numbers.map(([name, value]) => [name, short(value)]));
-  const earned = Object.entries(episode.role_rewards).filter(([role]) => role && episode.scored);
-  const reward = episode.scored ? `reward ${short(episode.reward)}` : "no reward";
+  const earned = Object.entries(episode.role_rewards).filter(([role]) => role && isScored(episode));
+  const reward = isScored(episode) ? `reward ${rewardsText(episode.rewards).replaceAll("\n", ", ")}` : "no reward";
   const parts = [
     note([episode.env, episode.source, reward].filter(Boolean).join(" · ")),
+    note(STOP_REASONS[episode.stop_reason] ?? episode.stop_reason),
     ...factList("task", "Task", episode.task),
     ...factList("env-metrics", "The env's metrics", shortened(Object.entries(episode.metrics))),
     ...factList("tools", "Tools", Object.fromEntries(episode.tools.map(toolFact))),

@@ -22,21 +22,28 @@ function offerGroups(wanted) {
   pick(byId("group"), wanted);
 }
 
-function passesFilters(episode) {
-  const group = byId("group").value;
+// An episode is in a range of rewards if any of its roles is. One that was not scored has none.
+function passesFilters(group, rewards) {
   const low = byId("low").value;
   const high = byId("high").value;
-  if (group && String(episode.group) !== group) return false;
+  if (byId("group").value && String(group) !== byId("group").value) return false;
   if (!low && !high) return true;
-  if (!episode.scored) return false;
-  const reward = rounded(Number(episode.reward));
-  return rounded(Number(low || -Infinity)) <= reward && reward <= rounded(Number(high || Infinity));
+  const [least, most] = [rounded(Number(low || -Infinity)), rounded(Number(high || Infinity))];
+  return rewards.map((reward) => rounded(Number(reward))).some((reward) => least <= reward && reward <= most);
+}
+
+// Whether the episode gave a gradient, as the run recorded it: a word for the list, and a sentence.
+function gradientOf(episode) {
+  if (isEvaluation(byId("step").value)) return { word: "no", text: "An evaluation gives no gradient." };
+  if (episode.gave_gradient === true) return { word: "yes", text: "This episode gave a gradient." };
+  if (episode.gave_gradient === false) return { word: "no", text: "This episode gave no gradient." };
+  return { word: "?", text: "The run has not recorded whether this episode gave a gradient." };
 }
 
 function episodeRow(episode, place) {
-  const reward = episode.scored ? short(episode.reward) : "–";
-  const trained = { trained: "yes", "not trained": "no", "not known": "?" }[episode.use.label];
-  const row = tableRow("td", [episode.group, reward, episode.turns.length, episode.stop_reason, trained]);
+  const turns = episode.restarted ? `${episode.turns.length}\nrestarted` : episode.turns.length;
+  const cells = [episode.group, rewardsText(episode.rewards), turns, episode.stop_reason, gradientOf(episode).word];
+  const row = tableRow("td", cells);
   row.id = `episode-${place}`;
   row.tabIndex = -1;
   row.onclick = () => openEpisode(place);
@@ -51,23 +58,40 @@ function openEpisode(place) {
     row.tabIndex = index === place ? 0 : -1;
   });
   showConversation(listed[place].episode);
-  showTokens(chosenRun(), listed[place].episode);
+  showTokens(chosenRun(), listed[place].episode, gradientOf(listed[place].episode));
+}
+
+// The logged episodes are no fair sample, so a filter also counts over all that the step sampled.
+function matchText(run, name) {
+  const all = counted(run.counts[name].sampled, "episode");
+  const isFiltered = ["group", "low", "high"].some((id) => byId(id).value);
+  if (!isFiltered) return `${listed.length} of ${all} shown.`;
+  if (!run.earned[name]) return `${listed.length} shown. This file cannot tell how many of all ${all} match.`;
+  const matching = run.earned[name].filter(([group, rewards]) => passesFilters(group, rewards));
+  return `${sum(matching.map(([, , count]) => count))} of ${all} match, and ${listed.length} of those are shown.`;
 }
 
 function countText() {
   const run = chosenRun();
-  const held = Object.keys(run.episodes).length;
-  const leftOut = run.left_out[byId("step").value];
-  const total = run.totals[byId("step").value] ?? 0;
-  let text = `${listed.length < total ? `${listed.length} of ` : ""}${counted(total, "episode")}. `;
-  if (leftOut) text += `This step has ${leftOut} more that did not fit in this file: raise --max-mb. `;
-  return `${text}The file has ${held} of the ${run.logged} logged steps and evaluations.`;
+  const name = byId("step").value;
+  if (!name) return "This file has no episodes of the run.";
+  const { sampled, logged, offered } = run.counts[name];
+  const leftOut = offered - chosenEpisodes().length;
+  const steps = Object.keys(run.episodes).length;
+  const sentences = [matchText(run, name)];
+  if (logged < sampled) sentences.push(`The run logged ${logged} of the ${sampled} whole.`);
+  if (offered < logged) sentences.push(`The report read ${offered} of the ${logged} logged: raise --episodes.`);
+  if (leftOut) sentences.push(`This step has ${leftOut} more that did not fit in this file: raise --max-mb.`);
+  if (steps < run.episode_files) {
+    sentences.push(`The file has ${steps} of the ${run.episode_files} logged steps and evaluations: raise --steps.`);
+  }
+  return sentences.join(" ");
 }
 
 function listEpisodes(wantedPlace = 0) {
-  const episodes = chosenEpisodes().filter(passesFilters);
+  const episodes = chosenEpisodes().filter((episode) => passesFilters(episode.group, Object.values(episode.rewards)));
   listed = episodes.map((episode, place) => ({ episode, row: episodeRow(episode, place) }));
-  const heading = tableRow("th", ["group", "reward", "turns", "stop", "trained"]);
+  const heading = tableRow("th", ["group", "reward", "turns", "stop", "gradient"]);
   byId("list").replaceChildren(heading, ...listed.map(({ row }) => row));
   byId("list").parentElement.scrollTop = 0;
   byId("count").textContent = countText();

@@ -31,7 +31,7 @@ function showChoices(choices) {
   pick(byId("after"), choices.get("after"));
   showTasks();
   pick(byId("trained-run"), choices.get("trained-run"));
-  showExtremes();
+  showTrainingTasks();
 }
 
 // This is a new entry in the history, so that Back returns to the table of tasks.

@@ -1,8 +1,18 @@
-// The table of runs, and their flags.
+// The table of runs with their flags, and the table of final scores.
 
-function firstAndLast(run, metric) {
-  const rows = run.rows.filter((row) => row[metric] != null);
-  return rows.length ? `${short(rows[0][metric])} → ${short(rows.at(-1)[metric])}` : "–";
+// The first and the last reward that can be compared, by role if there are several. `prefix` is "eval/" or empty.
+function firstAndLast(run, metric, prefix) {
+  const rows = run.rows.filter((row) => row[metric] != null && !breaksAfter(run, row.step, metric));
+  if (!rows.length) return "–";
+  const ends = [...new Set([rows[0], rows.at(-1)])];
+  const value = (row, name) => {
+    const unscored = unscoredText([row], metric);
+    return unscored ? `${short(row[name])} (${unscored})` : short(row[name]);
+  };
+  const change = (name) => ends.map((row) => value(row, name)).join(" → ");
+  const roles = Object.keys(rows.at(-1)).filter((name) => name.startsWith(`${prefix}role/`));
+  const lines = roles.length > 1 ? roles.map((name) => `${name.split("/").at(-2)} ${change(name)}`) : [change(metric)];
+  return [lines.join("\n"), note(`step ${ends.map((row) => row.step).join(" → ")}`)];
 }
 
 function showRuns() {
@@ -20,6 +30,7 @@ function showRuns() {
   const events = (run) => [
     ...(run.branched_from ? [`Branched from ${run.branched_from.checkpoint}.`] : []),
     ...run.changes.map((change) => `After step ${change.step}, ${change.text}.`),
+    ...run.evaluation_breaks.map((step) => `After step ${step}, its evaluations measure something else.`),
   ];
 
   byId("subject").append(shared.map((name) => runs[0].flags[name]).filter(Boolean).join(" · "));
@@ -29,8 +40,8 @@ function showRuns() {
       tableRow("td", [
         runName(index),
         run.rows.at(-1)?.step ?? 0,
-        firstAndLast(run, "reward/mean"),
-        firstAndLast(run, "eval/reward"),
+        firstAndLast(run, "reward/mean", ""),
+        firstAndLast(run, "eval/reward", "eval/"),
         [...chips(index), ...events(run).map((text) => make("div", { className: "quiet change" }, text))],
       ]),
     ),
@@ -41,11 +52,17 @@ function showRuns() {
   );
 }
 
+function finalRow({ setting, is_final: isFinal, cells: [name, ...others] }) {
+  const row = tableRow("td", [withDot(setting, name), ...others]);
+  row.classList.toggle("not-final", !isFinal);
+  [...row.cells].forEach((cell, place) => {
+    cell.dataset.column = final.columns[place]; // A narrow window shows it beside the value.
+    if (cell.textContent.includes("±")) cell.title = `the mean ± one standard error, over ${others[0]} seeds`;
+  });
+  return row;
+}
+
 function showFinalScores() {
-  byId("by-setting").hidden = settings.length === runs.length;
-  const columns = Object.keys(settings[0].final);
-  byId("final").append(
-    tableRow("th", ["setting", ...columns]),
-    ...settings.map((setting, index) => tableRow("td", [settingName(index), ...Object.values(setting.final)])),
-  );
+  byId("final").append(tableRow("th", final.columns), ...final.rows.map(finalRow));
+  byId("final-notes").append(final.notes.join(" "));
 }

@@ -14,23 +14,26 @@ function promptToken(run, piece) {
   return make("span", { className: "token repeats" }, `${pieceText(run, id)} × ${count}`);
 }
 
-function replyToken(text, logprob, isTrained) {
-  const className = isTrained ? "token reply trained" : "token reply";
+// `underline` is "trained", "untrained", or empty where the run has not recorded which.
+function replyToken(text, logprob, underline) {
+  const className = `token reply ${underline}`;
   const style = `background: rgba(249, 115, 22, ${0.85 * (1 - Math.exp(logprob / 2))})`;
   const token = make("span", { className, style, title: `log-prob ${asText(logprob)}` });
   token.textContent = text;
   return token;
 }
 
-function turnElement(run, turn, turnIndex, isTrained) {
+function turnElement(run, turn, turnIndex, gradient) {
+  const underline = turn.trained ? { yes: "trained", no: "untrained", "?": "" }[gradient.word] : "untrained";
   const reply = turn.reply_pieces.map((piece, place) => {
     const logprob = turn.logprobs[place];
-    const element = replyToken(pieceText(run, piece), logprob, isTrained && turn.trained);
+    const element = replyToken(pieceText(run, piece), logprob, underline);
     replyTokens.push({ element, turnIndex, place, logprob });
     return element;
   });
   const rewrite = `History rewritten: ${turn.dropped} tokens are gone, and this turn goes on from token ${turn.kept}.`;
-  const facts = [`turn ${turnIndex + 1}`, turn.role, `${reply.length} sampled`, `ended by ${turn.finish}`];
+  const origin = turn.given ? "given by a restart" : "sampled";
+  const facts = [`turn ${turnIndex + 1}`, turn.role, `${reply.length} ${origin}`, `ended by ${turn.finish}`];
   return make(
     "div",
     { className: "turn" },
@@ -46,13 +49,20 @@ function clearTokens() {
   for (const id of ["key", "tokens", "readout"]) byId(id).replaceChildren();
 }
 
-function showTokens(run, episode) {
+function showTokens(run, episode, gradient) {
   clearTokens();
-  const isTrained = episode.use.label === "trained";
-  const shades = [0, -1, -3, -8].map((logprob) => replyToken(`\u00a0${logprob}\u00a0`, logprob, isTrained));
-  const use = make("div", { id: "use" }, make("b", {}, episode.use.reason));
-  byId("key").append(use, "Grey is prompt. Sampled tokens, by log-prob: ", ...shades);
-  byId("tokens").append(...episode.turns.map((turn, index) => turnElement(run, turn, index, isTrained)));
+  const shades = [0, -1, -3, -8].map((logprob) => replyToken(`\u00a0${logprob}\u00a0`, logprob, ""));
+  byId("key").append(
+    make("div", { id: "use" }, make("b", {}, gradient.text)),
+    "Grey is prompt. Sampled tokens, by log-prob: ",
+    ...shades,
+    ". A ",
+    replyToken("solid underline", 0, "trained"),
+    " marks the trained turns of an episode that gave a gradient, and a ",
+    replyToken("dotted one", 0, "untrained"),
+    " turns that gave none.",
+  );
+  byId("tokens").append(...episode.turns.map((turn, index) => turnElement(run, turn, index, gradient)));
   byId("tokens").scrollTop = 0;
   const keys = "Click a token for its log-prob. ← → move by token, ↑ ↓ by turn, and L to the least likely.";
   byId("readout").append(note(keys));
@@ -75,7 +85,8 @@ function moveCursor(index) {
   const text = token.element.textContent;
   const name = text ? `“${text}”` : "part of a character";
   const where = `Turn ${token.turnIndex + 1}, token ${token.place + 1}`;
-  byId("readout").textContent = `${where}, ${name}: log-prob ${asText(token.logprob)}`;
+  const least = token.element.classList.contains("least") ? ", the least likely" : "";
+  byId("readout").textContent = `${where}, ${name}${least}: log-prob ${asText(token.logprob)}`;
 }
 
 byId("tokens").onclick = (event) => moveCursor(replyTokens.findIndex((token) => token.element === event.target));
