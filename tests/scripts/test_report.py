@@ -88,7 +88,7 @@ def test_finished_seeds_are_pooled_with_their_unscored_share_and_one_in_training
     assert finished[4] == f"{fmean(finals):.3f} ± {stdev(finals) / 2**0.5:.3f} (40% not scored)"
     assert going[:3] == ["seed-3", "1", "step 0 (before training)"]
     assert "standard error" in page.each("#final tr:nth-child(2) td", "e.title")[4]
-    assert "(40% not scored)" in page.table("runs")[0][3]
+    assert "40% not scored at step 3" in page.table("runs")[0][3]
 
 
 @pytest.mark.parametrize(("title", "metric"), [("Reward", "reward/mean"), ("Evaluation reward", "eval/reward")])

@@ -178,7 +178,7 @@ def test_the_gap_chart_is_numbered_between_two_and_five_hundredths(page):
 
 
 def test_a_nan_breaks_its_line_and_a_lone_point_still_shows(page):
-    widths = page.in_chart("Gradient norm", ".js-line", "e.getBBox().width")
+    widths = page.in_chart("Gradient norm", ".scatterlayer .js-line", "e.getBBox().width")
     assert [round(2 * width / widths[0]) for width in widths if width] == [2, 3]  # steps 1 to 3, and 7 to 10
     assert len([width for width in page.in_chart("Gradient norm", ".point", "e.getBBox().width") if width]) == 1
 

@@ -61,7 +61,7 @@ function traceOf(curve, width) {
   const isLone = (place) => values[place - 1] == null && values[place + 1] == null;
   const sizes = values.map((_, place) => (values.length < 8 || isLone(place) ? width + 4 : 0));
   const hasBar = (place) => curve.seedCount === 1 || isLone(place);
-  const bars = curve.points.map(({ error }, place) => (error && hasBar(place) ? error : null));
+  const bars = curve.points.map(({ error }, place) => (error && hasBar(place) ? error : NaN));
   const style = lineStyle(curve);
   const symbol = curve.isPartial ? "circle-open" : "circle";
   return {
@@ -70,9 +70,9 @@ function traceOf(curve, width) {
     text: curve.points.map((point) => hoverText(point, curve)),
     error_y: { array: bars, visible: bars.some(Boolean), thickness: 1, color: style.color },
     mode: sizes.some(Boolean) ? "lines+markers" : "lines",
-    marker: { size: sizes, opacity: 1, symbol, line: { width: 1, color: style.color } },
+    marker: { size: sizes, opacity: 1, symbol, line: { width: 1.5, color: style.color } },
     line: { ...style, width },
-    opacity: curve.isPartial ? 0.6 : 1,
+    opacity: curve.isPartial ? 0.7 : 1,
     name: escaped(legendName(curve.metric)),
     hovertemplate: "%{text}<extra></extra>",
     meta: escaped(`${settings[curve.settingIndex].name} ${curve.metric}${curve.isPartial ? ", fewer seeds" : ""}`),

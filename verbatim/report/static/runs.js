@@ -5,14 +5,15 @@ function firstAndLast(run, metric, prefix) {
   const rows = run.rows.filter((row) => row[metric] != null && !breaksAfter(run, row.step, metric));
   if (!rows.length) return "–";
   const ends = [...new Set([rows[0], rows.at(-1)])];
-  const value = (row, name) => {
-    const unscored = unscoredText([row], metric);
-    return unscored ? `${short(row[name])} (${unscored})` : short(row[name]);
-  };
-  const change = (name) => ends.map((row) => value(row, name)).join(" → ");
+  const change = (name) => ends.map((row) => short(row[name])).join(" → ");
   const roles = Object.keys(rows.at(-1)).filter((name) => name.startsWith(`${prefix}role/`));
   const lines = roles.length > 1 ? roles.map((name) => `${name.split("/").at(-2)} ${change(name)}`) : [change(metric)];
-  return [lines.join("\n"), note(`step ${ends.map((row) => row.step).join(" → ")}`)];
+  const notes = [`step ${ends.map((row) => row.step).join(" → ")}`];
+  for (const row of ends) {
+    const unscored = unscoredText([row], metric);
+    if (unscored) notes.push(`${unscored} at step ${row.step}`);
+  }
+  return [lines.join("\n"), ...notes.map(note)];
 }
 
 function showRuns() {
@@ -53,10 +54,13 @@ function showRuns() {
 }
 
 function finalRow({ setting, is_final: isFinal, cells: [name, ...others] }) {
-  const row = tableRow("td", [withDot(setting, name), ...others]);
+  // A line breaks before a remark in brackets, rather than inside it.
+  const inParts = (text) => text.split(/(?<= )(?=\()/).map((part) => make("span", { className: "part" }, part));
+  const row = tableRow("td", [withDot(setting, name), ...others.map((text) => make("div", {}, inParts(text)))]);
   row.classList.toggle("not-final", !isFinal);
   [...row.cells].forEach((cell, place) => {
     cell.dataset.column = final.columns[place]; // A narrow window shows it beside the value.
+    cell.classList.toggle("empty", cell.textContent === "-");
     if (cell.textContent.includes("±")) cell.title = `the mean ± one standard error, over ${others[0]} seeds`;
   });
   return row;
