@@ -160,7 +160,8 @@ def write_run(folder, rows, episodes, **flags):
     TOKENIZER.save_pretrained(folder / "model")
     (folder / "model" / "config.json").write_text("{}")
     flags = {"model": "tiny", "env": "sql", "prompts_per_step": 2, "group_size": 2, **flags}
-    Record(folder, None, "train_grpo", "train_grpo", "2026-01-01T00:00:00", folder.name, flags, [], list(flags)).write()
+    started = "2026-01-01T00:00:00"
+    Record(folder, None, "train_grpo", "train_grpo", started, folder.name, flags, [], list(flags), 1024).write()
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     for name, logged in episodes.items():
         (folder / "episodes" / f"{name}.jsonl").write_text("".join(one.to_json() + "\n" for one in logged))

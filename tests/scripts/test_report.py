@@ -13,6 +13,7 @@ from browser import BROWSER, chromium
 from report_envs import HOSTILE
 from tiny import ROOT
 
+import train_grpo
 from verbatim.report.tokens import token_spans
 from verbatim.run.log import read_scores
 from verbatim.run.record import read_metrics
@@ -21,7 +22,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BROWSER, reason="needs Ch
 
 HELPERS = ROOT / "tests" / "helpers"
 DUEL = "<img src=x>"
-NAMES = ["seed-1", "seed-2", "seed-3", "changed", DUEL, "cramped"]
+NAMES = ["seed-1", "seed-2", "seed-3", "changed", DUEL, "cramped", "restarts"]
+
+
+def train_with_restarts(flags):
+    with train_grpo.Run(train_grpo.parse(flags)) as run:
+        for _ in run.steps:
+            episodes = run.sample(run.tasks[:1])
+            metrics = run.learn(episodes + run.sample([run.restart(episodes[0], turn=2)]))
+            run.sync()
+            run.finish(metrics)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +55,9 @@ def folder(tiny_model, tmp_path_factory):
     train("changed", *noise, "--steps", 1)
     train("changed", *noise, "--steps", 3, "--eval-temperature", 0.5, "--clip-high", 0.3, "--allow-changes")
     train(DUEL, "--env", f"{HELPERS}/role_envs.py:Duel", "--steps", 1, "--eval-every", 1, "--max-turns", 5)
-    train("cramped", "--env", f"{HELPERS}/report_envs.py:Endless", "--max-turns", 50, "--max-context-tokens", 64)
+    endless = ["--env", f"{HELPERS}/report_envs.py:Endless", "--lr", 2e-5, "--steps", 1]
+    train("cramped", *endless, "--max-turns", 50, "--max-context-tokens", 64)
+    runs.call(train_with_restarts, runs.flags(tiny_model(), folder / "restarts", *endless, env=None))
     report.main([str(folder / name) for name in NAMES])
     return folder
 
@@ -197,6 +209,14 @@ def test_self_play_shows_rewards_by_role(page, folder):
     assert {row[3] for row in page.table("tasks")} == {"first", "second"}
     final = dict(zip(page.texts("#final th"), page.table("final")[2], strict=True))
     assert final["eval/role/first/reward"] == f"{logged(folder, DUEL, 'eval/role/first/reward')[1]:.3f}"
+
+
+def test_restarts_are_marked_and_are_in_no_statistic_of_their_task(page):
+    page.choose(run=6, **{"trained-run": 6})
+    assert page.column(3) == ["3"] * 4 + ["3\nrestarted"] * 4
+    assert page.table("never") == [["4", "0", "–", "Go."]]
+    page.click_episode(4)
+    assert ["given by a restart" in text for text in page.texts("#tokens .turn > .quiet")] == [True, True, False]
 
 
 def test_the_one_stop_reason_of_a_run_has_its_name(browser, folder):

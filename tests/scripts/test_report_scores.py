@@ -106,12 +106,6 @@ def test_a_task_that_mostly_timed_out_is_listed_with_its_failures():
     assert (lists["unscored"][0]["episodes"], lists["unscored"][0]["unscored"]) == (16, {"timeout": 15})
 
 
-def test_restarted_episodes_are_in_no_statistic_of_their_task():
-    lost, won = score_lines(1, "train", [episode(0, 0, task_id="a"), episode(1, 1, task_id="a")])
-    _, lists = tasks_of([lost, won | {"restarted": True}]).training_lists()
-    assert [(task["episodes"], task["rewards"]) for task in lists["never"]] == [(1, {"": 0})]
-
-
 def test_a_task_with_one_trained_role_is_judged_by_that_roles_reward():
     played = episode(0, 1, ["a question", "an answer"], task_id="a")
     played.turns[0].role, played.turns[0].trained, played.turns[1].role = "customer", False, "clerk"
@@ -133,14 +127,14 @@ def test_no_two_tasks_have_one_label():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("max_mb", "is_whole"), [(20, True), (8, False)])
-def test_ten_runs_of_500_steps_fit(tmp_path, max_mb, is_whole):
+@pytest.mark.parametrize(("run_count", "max_mb", "is_whole"), [(10, 20, True), (3, 7, False)])
+def test_long_runs_fit_whole_by_default_and_are_cut_to_a_smaller_size(tmp_path, run_count, max_mb, is_whole):
     metrics = {f"env/sql/a_metric_{number}": 1 / 3 for number in range(60)}
     rows = [{"step": step, **metrics, **({} if step % 20 else {"eval/reward": 0.5})} for step in range(501)]
     (line,) = score_lines(0, "eval", [episode(0, 1)])
     own = [{"task_id": f"{group:016x}", "group": group, "question": f"{group:400}"} for group in range(256)]
     scores = write_jsonl(tmp_path / "scores", [line | one | {"step": row["step"]} for row in rows[::20] for one in own])
-    folders = [write_run(tmp_path / f"s{seed}", rows, {}, seed=seed) for seed in range(10)]
+    folders = [write_run(tmp_path / f"s{seed}", rows, {}, seed=seed) for seed in range(run_count)]
     for folder in folders:
         (folder / "scores.jsonl").symlink_to(scores)
     report.main([*map(str, folders), *([] if is_whole else ["--max-mb", str(max_mb)])])

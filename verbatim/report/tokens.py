@@ -35,7 +35,7 @@ def token_spans(episode: Episode) -> list[dict[str, Any]]:
                 "rewritten": turn.rewritten,
                 "role": turn.role,
                 "trained": turn.trained,
-                "given": getattr(turn, "given", False),
+                "given": turn.given,
             }
         )
         seen = turn.prompt_ids + turn.sampled_ids
