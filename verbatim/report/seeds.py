@@ -127,7 +127,7 @@ def _point_of(run: Run) -> _Point:
     if not row:
         return _Point("no step yet")
     if run["trainer"] == "rollout":
-        return _Point("its --model", is_final=True)
+        return _Point("the weights that rollout.py loaded", is_final=True)
     step = row["step"]
     if _tried_evaluation(row) and not has_evaluation(row):
         return _Point(f"step {step} (its evaluation failed)")
