@@ -35,6 +35,7 @@ def token_spans(episode: Episode) -> list[dict[str, Any]]:
                 "rewritten": turn.rewritten,
                 "role": turn.role,
                 "trained": turn.trained,
+                "given": turn.given,
             }
         )
         seen = turn.prompt_ids + turn.sampled_ids
