@@ -70,9 +70,11 @@ async def play(episode: Episode, group: Group, key: Key, env: Worker, sampler: "
     """Fill in `episode`, turn by turn. Its seeds derive from `key`.
 
     `env.call(function, *args)` runs `function(the_env, *args)` on the env's own thread, or in its process.
+    Rendering a prompt takes a while, so before that, `sampler.pause()` lets the engine go first.
     """
     task = group.task
     opening = await env.call(reset_env, task.row)
+    await sampler.pause()
     config = rules.config.within(opening)
     episode.has_own_context = config.max_context_tokens < rules.config.max_context_tokens
     if opening.is_agent:  # It has a loop of its own, and each of its calls to the endpoint is a turn.
@@ -90,6 +92,7 @@ async def play(episode: Episode, group: Group, key: Key, env: Worker, sampler: "
         if step.done or len(episode.turns) == config.max_turns:
             episode.stop_reason = "done" if step.done else "max_turns"
             return
+        await sampler.pause()
         conversation.add_observation(step)  # and the next prompt.
     episode.stop_reason = "context"
 

@@ -440,10 +440,12 @@ class Run:
             attempt = partial(roll_out, self._draws, args.prompts_per_step, group_size, args.max_refills)
         else:
             attempt = partial(self._draws.of_tasks, list(tasks), group_size)
-        idle_before = self._sampler.idle_seconds
+        idle_before = dict(self._sampler.pacer.idle_seconds)
         with self._training.timed("rollout"):
             episodes = self._retrying(attempt)
-        self._training.add("time/engine_idle", self._sampler.idle_seconds - idle_before)
+        for cause, seconds in self._sampler.pacer.idle_seconds.items():
+            self._training.add(f"time/engine_idle_{cause}", seconds - idle_before[cause])
+            self._training.add("time/engine_idle", seconds - idle_before[cause])
         self._rollout.check_limits(self._draws.sampled)
         self._rollout.is_at_start = False
         return [episode for episode in episodes if episode.usable]

@@ -1,6 +1,6 @@
 """Speed and memory, in one table. docs/performance.md explains it.
 
-    python scripts/benchmark.py                   # trl, envs, growth and update
+    python scripts/benchmark.py                   # trl, engines, lake, host and busy
     python scripts/benchmark.py host --workloads 30_turns
 
 Where there are two sides, they take turns, first steps are left out, and figures are medians. The parts are:
@@ -9,13 +9,16 @@ Where there are two sides, they take turns, first steps are left out, and figure
     trl        a step, against TRL's
     engines    the transformers engine, against vLLM
     tiny       our own Python, beside a tiny model
+    lake       a step of the bench's lake
     envs       slow envs, against --batched
     staleness  partial rollouts, over whole runs
     growth     ten times the episodes, and ten times the turns
     host       the host's memory and time for a step of long episodes, which needs no model
+    busy       how much of such a rollout an engine in the background works, which needs no model
     endpoint   the endpoint for agents, against an ordinary env, which needs only the model's tokenizer
     images     the update on groups that share an image, against plain rows
     update     the update alone, which needs no vLLM, datasets or TRL
+    save       how long a save holds up training
 """
 
 import sys
@@ -32,25 +35,28 @@ from verbatim.run import shared_flags
 from verbatim.run.shared_flags import COUNT
 from verbatim.user_error import UserError, run_script
 
-_USUAL_PARTS = ["trl", "envs", "growth", "update"]
+_USUAL_PARTS = ["trl", "engines", "lake", "host", "busy"]
 
 
 def _load_parts() -> dict[str, Callable[[Namespace], None]]:
     """The parts, in the order that they run. The updates come last, because this process keeps their memory."""
-    from benchmarks import endpoint, host, images, races, update_alone
+    from benchmarks import endpoint, host, images, races, update_alone, whole_runs
 
     return {
         "cut": update_alone.count_recomputed,
         "trl": races.against_trl,
         "engines": races.engines,
         "tiny": races.tiny_model,
+        "lake": whole_runs.lake,
         "envs": races.slow_envs,
         "staleness": races.partial_rollouts,
         "growth": races.growth,
         "host": host.measure,
+        "busy": host.measure_busy,
         "endpoint": endpoint.measure,
         "images": images.measure,
         "update": update_alone.measure,
+        "save": whole_runs.save,
     }
 
 

@@ -26,7 +26,7 @@ import torch
 from support.random_models import make_tokenizer
 
 import train_grpo
-from benchmarks.stand_ins import LOGPROB, FirstRank, ScriptedEngine
+from benchmarks.stand_ins import LOGPROB, STEP_SECONDS, BackgroundEngine, FirstRank, ScriptedEngine
 from benchmarks.table import show, timed
 from chat_template import ChatTemplate
 from envs import Env, GroupInfo, Message, Reply, Step
@@ -146,13 +146,13 @@ def _pickle_of_rank(played: list[list[Episode]], rank: int) -> bytes:
     return pickle.dumps([_as_of_rank(episode, rank, number) for number, group in groups for episode in group])
 
 
-def _sample(
-    workload: Workload, episode_count: int, ranks: FirstRank, phases: dict[str, float]
-) -> tuple[list[Episode], float]:
-    """All ranks' episodes, and the seconds that this rank's own took outside the engine."""
+def _set_up(
+    workload: Workload, episode_count: int, ranks: FirstRank, engine_class: Any
+) -> tuple[Any, list[Group], Rules]:
+    """An engine, this rank's groups, and their rules."""
     words, tokenizer = _make_words_and_tokenizer()
     word_ids = np.array(tokenizer.encode("".join(words)))
-    engine = ScriptedEngine(partial(_random_reply, word_ids, tokenizer.eos_token_id), ranks)
+    engine = engine_class(partial(_random_reply, word_ids, tokenizer.eos_token_id), ranks)
     observation_tokens = workload.context_tokens // workload.turns - workload.reply_tokens - _TEMPLATE_TOKENS
     make_env = partial(_Talks, words, observation_tokens)
     numbers = range(0, episode_count // workload.group_size, ranks.count)
@@ -163,7 +163,14 @@ def _sample(
         max_context_tokens=2 * workload.context_tokens,
         retokenize=workload.retokenize,
     )
-    rules = Rules(ChatTemplate(tokenizer, name="chatml"), config, GroupInfo())
+    return engine, groups, Rules(ChatTemplate(tokenizer, name="chatml"), config, GroupInfo())
+
+
+def _sample(
+    workload: Workload, episode_count: int, ranks: FirstRank, phases: dict[str, float]
+) -> tuple[list[Episode], float]:
+    """All ranks' episodes, and the seconds that this rank's own took outside the engine."""
+    engine, groups, rules = _set_up(workload, episode_count, ranks, ScriptedEngine)
     played: list[list[Episode]] = []
 
     async def play_and_keep(group: Group, sampler: Sampler) -> list[Episode]:
@@ -226,3 +233,19 @@ def measure(args: Namespace) -> None:
         show(f"{name}, {result.episodes:,} episodes, one rank of {args.ranks}", "", memory, seconds)
     if args.json:
         Path(args.json).write_text(json.dumps(results, indent=2))
+
+
+def measure_busy(args: Namespace) -> None:
+    """The share of a rollout of long episodes in which an engine that works in the background has work."""
+    workload = WORKLOADS["30_turns"]
+    engine, groups, rules = _set_up(workload, args.episodes, FirstRank(args.ranks), BackgroundEngine)
+    with closing(Sampler(engine, partial(play_group, rules=rules), MAX_RUNNING_EPISODES, batched=False)) as sampler:
+        start = time.perf_counter()
+        sampler.play(groups)
+        seconds = time.perf_counter() - start
+    working = engine.step_count * STEP_SECONDS
+    least = workload.turns * workload.reply_tokens * STEP_SECONDS
+    detail = f"it works for {working:.1f} s of {seconds:.1f}, of which its longest episode needs {least:.1f}; "
+    detail += f"time/engine_idle is {sum(sampler.pacer.idle_seconds.values()):.1f} s"
+    name = f"30_turns, {args.episodes:,} episodes, one rank of {args.ranks}, an engine in the background"
+    show(name, "the rollout", f"{working / seconds:.1%}", detail)

@@ -2,6 +2,7 @@
 
 import pickle
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from verbatim.ranks import Ranks, without_garbage_collection
 from verbatim.sampling.engine import Engine, EngineConfig, Requests, Sample, Samples
 
 LOGPROB = float(np.float32(-0.7))
+STEP_SECONDS = 0.01
 
 
 class ScriptedEngine(Engine):
@@ -37,6 +39,34 @@ class ScriptedEngine(Engine):
 
     def _unfinished_samples(self) -> Samples:
         return {}
+
+
+class BackgroundEngine(ScriptedEngine):
+    """It is like vLLM on a GPU. A step gives each request one token, and takes its time in the background.
+
+    A call queues one more step, and then waits for the one before. So the engine idles if the next call comes late.
+    """
+
+    works_ahead = True
+
+    def __init__(self, reply: Callable[[Request], list[int]], ranks: Ranks) -> None:
+        super().__init__(reply, ranks)
+        self.step_count = 0
+        self._ending: dict[int, Requests] = defaultdict(dict)  # by the step that samples their last token
+        self._queued: list[tuple[float, Requests]] = []  # When each step will be done, and the requests that it ends.
+
+    def _advance(self, requests: Requests) -> Samples:
+        for request_id, request in requests.items():
+            self._ending[self.step_count + request.max_tokens][request_id] = request
+        if self._ending:
+            self.step_count += 1
+            start = max([time.perf_counter(), *(done_at for done_at, _ in self._queued)])
+            self._queued.append((start + STEP_SECONDS, self._ending.pop(self.step_count, {})))
+            if len(self._queued) == 1:
+                return {}
+        done_at, ended = self._queued.pop(0)
+        time.sleep(max(0.0, done_at - time.perf_counter()))
+        return super()._advance(ended)
 
 
 class FirstRank(Ranks):

@@ -7,19 +7,25 @@ import pytest
 from scripted import Observes, play_all
 from templates_at_hand import NAMES, encode, full_render, load
 from tiny import make_tokenizer
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from chat_template import ChatTemplate
 from verbatim.templates import text_codec
 from verbatim.templates.text_codec import PieceEncoder
 
-MARKERS = ["<a>", "<b>", "[c]", "<a>x", "x<b", ">[", "<<", "ab", "\n\n", " <b>", "_d_", "a"]
+MARKERS = ["<a>", "<b>", "[c]", "<a>x", "x<b", ">[", "<<", "ab", "\n\n", " <b>", "_d_", "a", "a b"]
 WORDS = [" ", "  ", "\n", "\t", "a", "b", "x", "A", "<A>", "hello", " world", "<", ">", "\u0338", "é", "中", "▁", "1"]
 LEGACY_SPACE = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+QWEN_SPLIT = pre_tokenizers.Split(
+    Regex(r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"), "isolated"
+)
+BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 KINDS = {  # a normalizer and a pre-tokenizer
     "byte level": (None, pre_tokenizers.ByteLevel(add_prefix_space=False)),
     "byte level with a space": (normalizers.NFC(), pre_tokenizers.ByteLevel(add_prefix_space=True)),
+    "as in Qwen": (normalizers.NFC(), pre_tokenizers.Sequence([QWEN_SPLIT, BYTES])),
+    "across words": (None, BYTES),
     "space first": (None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False)),
     "space always": (normalizers.Sequence([]), pre_tokenizers.Metaspace(prepend_scheme="always")),
     "space by normalizer": (LEGACY_SPACE, None),
@@ -96,7 +102,7 @@ def test_retokenizing_sends_each_message_to_the_tokenizer_once(name, monkeypatch
     last_render = template.render(episode.messages[:-1])
     assert len(episode.turns) == 30
     assert episode.turns[-1].prompt_ids == encode(template, last_render)
-    assert len("".join(observations)) < sent <= len(last_render)
+    assert 0 < sent <= len(last_render) - 29 * len("hello world " * 9)  # Nor is a word sent twice.
 
 
 def test_truncation_that_another_caller_asked_for_does_not_cut_a_prompt():

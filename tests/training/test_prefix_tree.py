@@ -51,6 +51,7 @@ def test_logprobs_and_gradients_equal_plain_passes(architecture, budget, tiny_mo
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "gpt2", "gpt_oss"])
 @pytest.mark.slow
 def test_long_paths_are_attended_in_blocks_with_the_same_result(architecture, tiny_model, ranks, monkeypatch):
+    monkeypatch.setattr(tree_attention, "_TINY_PATH", 0)
     monkeypatch.setattr(tree_attention, "SHORT_PATH", 3)
     monkeypatch.setattr(tree_attention, "QUERY_BLOCK", 4)
     policy, _ = assert_matches_plain_passes(tiny_model(architecture), ranks, seed=3)

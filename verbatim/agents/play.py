@@ -128,6 +128,7 @@ class AgentSession:
 
     async def answer(self, call: ModelCall) -> Answer | Refusal:
         """Sample the call's replies, and record each as a turn."""
+        await self._sampler.pause()
         max_turns = self._settings.max_turns
         if self._calls == max_turns:
             self.limit = Refusal(f"the episode has made all {max_turns} calls of --max-turns.", "max_turns")

@@ -47,6 +47,9 @@ class Keyboard:
     def slot(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
+    async def pause(self) -> None:
+        """There is no engine to keep busy."""
+
     async def sample(self, request: Request, key: Any) -> Turn:
         seen = []
         if self._last:

@@ -68,6 +68,7 @@ class Engine:
 
     # Whether it takes weights under the names that files store them by, or else as transformers holds them.
     checkpoint_names = False
+    works_ahead = False  # If so, it computes a step that it has queued while `step` is not being called.
     takes_adapter = False  # If so, it gets the base weights and then `load_adapter`, in place of merged weights.
 
     def __init__(self, config: EngineConfig, ranks: Ranks) -> None:

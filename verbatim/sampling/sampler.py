@@ -21,6 +21,7 @@ from verbatim.data.tasks import content_hash
 from verbatim.ranks import Ranks
 from verbatim.sampling.conversation import Group, Key
 from verbatim.sampling.engine import Engine, Requests, Sample, as_turn
+from verbatim.sampling.pacing import Pacer
 from verbatim.user_error import Interrupted, RolloutFailed, failing_together
 from verbatim.workers.threads import run_on
 
@@ -67,7 +68,7 @@ class Sampler:
         batched: bool,
     ) -> None:
         self.engine = engine
-        self.idle_seconds = 0.0  # In all, how long the engine has had nothing to do during a `take`.
+        self.pacer = Pacer(engine.works_ahead, batched)
         self._ranks: Ranks = engine.ranks
         self._play_group = play_group
         self._max_running = max_running
@@ -92,11 +93,18 @@ class Sampler:
         self._unfinished_episodes += 1
         try:
             async with self._slots:
+                await self.pause()
                 yield
         finally:
             self._unfinished_episodes -= 1
             self._finished_episodes += 1
             self._changed.set()
+
+    async def pause(self) -> None:
+        """Let the engine take a step first, if one is due. Await it between a wait and a stretch of our own work."""
+        if self.pacer.is_due:
+            self._changed.set()
+            await self.pacer.wait_for_slice()
 
     async def sample(self, request: Request, key: Key) -> Turn:
         """One reply for the episode `key`. If an update pauses it, the rest is sampled under the new weights."""
@@ -107,6 +115,7 @@ class Sampler:
             self._changed.set()
             if part := await reply:
                 parts.append(part)
+        await self.pause()
         return parts[0] if len(parts) == 1 else _joined(request, parts, self.engine)
 
     # ---- For the training loop. Every rank calls these alike ----
@@ -210,6 +219,7 @@ class Sampler:
             stops = len(errors) + self._ranks.signal
             return _Progress(len(finished), len(own) - len(finished), len(overdue), excess_failures, stops)
 
+        self.pacer.begin()
         try:
             with Progress(self._counts, self._ranks.engine_count) as shown:
                 for total in _totals(progress, self._ranks):
@@ -225,6 +235,7 @@ class Sampler:
                     shown.update()
             if errors:
                 raise errors[0]
+            self.pacer.count_wait(bool(self._sent))
             so_far = self.engine.unfinished_turns()
             self._answer({request_id: so_far.get(request_id) for request_id in self._sent})
         finally:
@@ -232,14 +243,15 @@ class Sampler:
 
     def _advance(self) -> None:
         """Take a step of the engine if it has work, and then let the episodes go on."""
+        has_requests_running = bool(self._sent)
         requests = self._take_unsent()
-        if requests or self._sent:
-            self._answer(self.engine.step(requests))
-            run_on(self._loop, asyncio.sleep(0))
-            return
-        start = time.perf_counter()
-        run_on(self._loop, self._next_change())
-        self.idle_seconds += time.perf_counter() - start
+        is_stepped = bool(self._sent)
+        if is_stepped:
+            with self.pacer.engine_step(has_requests_running):
+                turns = self.engine.step(requests)
+            self._answer(turns)
+        self.pacer.start_slice()
+        run_on(self._loop, self.pacer.use_slice() if is_stepped or self.pacer.has_waiting else self._next_change())
 
     async def _next_change(self) -> None:
         with suppress(TimeoutError):

@@ -46,6 +46,10 @@ class VllmEngine(Engine):
             )
         self.llm = start_llm(config, ranks)
 
+    @property
+    def works_ahead(self) -> bool:  # type: ignore[override]
+        return self.on_gpu and self.llm.llm_engine.engine_core.engine_core.batch_queue is not None
+
     def _advance(self, requests: Requests) -> Samples:
         for request_id, request in requests.items():
             prompt: Any = {"type": "token", "prompt_token_ids": request.prompt_ids}

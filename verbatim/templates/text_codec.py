@@ -11,7 +11,6 @@ from contextlib import suppress
 from itertools import dropwhile, groupby
 from typing import Any
 
-import numpy as np
 from cachetools import LRUCache
 
 # Put inside a control token's text, it passes through any Jinja filter, and `encode` cuts the text there.
@@ -137,13 +136,16 @@ class PieceEncoder:
         self._tokenizer = tokenizer
         self._cache: LRUCache[bytes, array] = LRUCache(_CACHE_BYTES, lambda ids: sys.getsizeof(ids) + _ENTRY_BYTES)
         self._marker_pattern: re.Pattern[str] | None = None
+        self._words: _WordIds | None = None
         markers = _safe_markers(tokenizer, markup)
         if markers:
-            # All prompts share these int objects. Ints of their own would make a prompt five times as large.
-            self._shared_ints = np.arange(max(tokenizer.get_vocab().values()) + 1, dtype=object)  # [vocabulary]
             self._marker_pattern = re.compile("|".join(re.escape(marker) for marker in markers))
             if not self._agrees_with_whole(markers):
                 self._marker_pattern = None
+            elif _splits_at_spaces(tokenizer):
+                self._words = _WordIds(self._piece)
+                if self._by_words(_SPACED_TRIAL).tolist() != self._whole(_SPACED_TRIAL):
+                    self._words = None
 
     def encode(self, text: str) -> list[int]:
         if self._marker_pattern is None:
@@ -152,15 +154,23 @@ class PieceEncoder:
         ids = array("I")
         for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
             ids += self._remembered(text[start:end])
-        return self._shared_ints.take(np.asarray(ids)).tolist()
+        return ids.tolist()
 
     def _remembered(self, piece: str) -> array:
         key = hashlib.sha256(piece.encode(errors="surrogatepass")).digest()  # The text would outweigh its ids.
         ids = self._cache.get(key)
         if ids is None:
-            ids = array("I", self._piece(piece))
+            ids = self._by_words(piece)
             with suppress(ValueError):  # It is larger than the whole cache.
                 self._cache[key] = ids
+        return ids
+
+    def _by_words(self, text: str) -> array:
+        if self._words is None:
+            return array("I", self._piece(text))
+        first, *others = _SPACE_AFTER_WORD.split(text)
+        ids = array("I", self._piece(first))
+        ids.frombytes(b"".join(map(self._words.__getitem__, others)))
         return ids
 
     def _whole(self, text: str) -> list[int]:
@@ -220,3 +230,40 @@ def _can_overlap(marker: str, contents: list[str]) -> bool:
         if other.endswith(starts) or other.startswith(ends):
             return True
     return False
+
+
+# ---- Encoding a new text from words that were met before. Again, the ids are those of encoding it whole ----
+#
+# Most tokenizers split a text before each space that follows a word, and then encode each word alone. Looking a word
+# up takes a tenth of the time that the library needs for it.
+
+_SPACE_AFTER_WORD = re.compile(r" (?<=[!-~] )")
+_AFTER_SPACE = ("word", "Word", "'s", "12", ".", "é", "中", "\u0301", " a", "\nb", "\t")
+_SPACED_TRIAL = "".join(f"{chr(before)} {after}" for before in range(ord("!"), ord("~") + 1) for after in _AFTER_SPACE)
+_MOST_WORDS = 200_000
+_LONGEST_WORD = 64
+
+
+class _WordIds(dict[str, bytes]):
+    """The ids of each word with a space before it."""
+
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        self._encode = encode
+
+    def __missing__(self, word: str) -> bytes:
+        ids = array("I", self._encode(f" {word}")).tobytes()
+        if len(self) >= _MOST_WORDS:
+            self.clear()
+        if len(word) <= _LONGEST_WORD:
+            self[word] = ids
+        return ids
+
+
+def _splits_at_spaces(tokenizer: Any) -> bool:
+    """Whether no token can reach across a space that follows a word."""
+    pre_tokenizer = tokenizer.backend_tokenizer.pre_tokenizer
+    added = tokenizer.added_tokens_decoder.values()
+    if pre_tokenizer is None or any(token.rstrip or _SPACE_AFTER_WORD.search(token.content) for token in added):
+        return False
+    starts = {start for _, (start, _) in pre_tokenizer.pre_tokenize_str(_SPACED_TRIAL)}
+    return all(space.start() in starts for space in _SPACE_AFTER_WORD.finditer(_SPACED_TRIAL))

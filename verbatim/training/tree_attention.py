@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
@@ -20,6 +20,9 @@ NAME = "prefix_tree"
 # than the other activations. A longer path is done in blocks of queries, whose weights are computed again.
 SHORT_PATH = 1024
 QUERY_BLOCK = 256
+# Without flash attention, a call for each branch costs more than its arithmetic if there are many, and all are tiny.
+_TINY_PATH = 128
+_MANY_BRANCHES = 8
 ROUNDING_MARGIN = 4  # A start-up probe allows this many times the difference that `rounding_otherwise` makes.
 # Many branches on a long path have far more keys than nodes. Above both of these, their keys are gathered a part at
 # a time, and again in the backward pass, so that memory does not grow as branches times depth.
@@ -76,6 +79,31 @@ class TreeLayout:
             parts.append(part)
             first = end
         return parts
+
+    @cached_property
+    def padded(self) -> "_Padded | None":
+        """The branches as rows of one size, if they are many and tiny. A short row repeats its last node."""
+        if len(self.key_lengths) < _MANY_BRANCHES or max(self.key_lengths) > _TINY_PATH:
+            return None
+        query_lengths = self.query_starts.diff()[:, None]  # [branches, 1]
+        key_lengths = self.key_starts.diff()[:, None]
+        query_places = torch.arange(max(self.query_lengths), device=query_lengths.device)  # [queries]
+        key_places = torch.arange(max(self.key_lengths), device=query_lengths.device)  # [keys]
+        own_places = query_places.minimum(query_lengths - 1)  # [branches, queries]
+        depths = key_lengths - query_lengths + own_places
+        return _Padded(
+            queries=self.query_starts[:-1, None] + own_places,
+            keys=self.key_starts[:-1, None] + key_places.minimum(key_lengths - 1),
+            distances=depths[:, None, :, None] - key_places,
+            real=(query_places < query_lengths).flatten().nonzero()[:, 0],
+        )
+
+
+class _Padded(NamedTuple):
+    queries: torch.Tensor  # [branches, queries], their places among the branches' queries
+    keys: torch.Tensor  # [branches, keys], likewise
+    distances: torch.Tensor  # [branches, 1, queries, keys], how far each key lies before each query
+    real: torch.Tensor  # [nodes], the flat places of the queries that are no padding
 
 
 def _starts(lengths: list[int], device: torch.device) -> torch.Tensor:
@@ -159,6 +187,8 @@ def _attend_branches(
 
     if _has_flash_kernel(query, value):
         output = _attend_with_flash(query, key, value, tree, scaling, window, sinks)
+    elif tree.padded and sinks is None:
+        output = _attend_padded(query, key, value, tree.padded, scaling, window)
     else:
         queries = query.split(tree.query_lengths)
         keys = key.split(tree.key_lengths)
@@ -235,6 +265,28 @@ def _attend_with_flash(
         return FlashWithSinks.apply(query, key, value, sinks, varlen_attn, lengths, options)
     output: Any = varlen_attn(query, key, value, *lengths, **options)
     return output
+
+
+def _attend_padded(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    padded: _Padded,
+    scaling: float | None,
+    window: int | None,
+) -> torch.Tensor:
+    """All branches in one call, each as a row of a batch."""
+
+    def as_rows(tensor: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        """[branches, heads, places, head size]"""
+        return tensor.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
+
+    is_seen = padded.distances >= 0
+    if window:
+        is_seen &= padded.distances < window
+    rows = (as_rows(query, padded.queries), as_rows(key, padded.keys), as_rows(value, padded.keys))
+    output = torch.nn.functional.scaled_dot_product_attention(*rows, is_seen, scale=scaling, enable_gqa=True)
+    return output.transpose(1, 2).flatten(0, 1).index_select(0, padded.real)
 
 
 def _attend(
