@@ -4,30 +4,13 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from envs.base import Env, Message, Reply, Row, Step
-from verbatim.data.answers import accepted_answers, final_value, last_value, quantity_of, without_numbered_headings
+from verbatim.data.answers import accepted_answers, final_value, has_number_after_hashes, in_scale_of, quantity_of
 from verbatim.data.files import Rows
 from verbatim.data.rows import check_prompt, prompt_of
+from verbatim.messages import text_of
 from verbatim.user_error import UserError
 
 INSTRUCTION = 'Think step by step, then give the final answer after "####".'
-
-
-def strict(text: str) -> Decimal | None:
-    """The number that the text marks last as its answer, if it has a number after "####"."""
-    after_hashes = last_value(without_numbered_headings(text), after=r"####[ *]*(?:\$?\\boxed\{|\\\( ?)?")
-    return None if after_hashes is None else final_value(text)
-
-
-def flexible(text: str) -> Decimal | None:
-    """The number that the text marks last as its answer, or its last number if it marks none."""
-    return final_value(text)
-
-
-SCORERS = {"strict": strict, "flexible": flexible}
-
-
-def reference(task: Row) -> Decimal:
-    return _references(task)[0]
 
 
 def _references(task: Row) -> list[Decimal]:
@@ -47,12 +30,12 @@ def _references(task: Row) -> list[Decimal]:
 
 
 class Gsm8k(Env):
-    other_answers: Sequence[Decimal] = ()  # accepted as well as `answer`
+    """A problem whose answer is a number. With `scoring` "strict", a reply needs a number after "####"."""
 
     def __init__(self, scoring: str = "flexible") -> None:
-        if scoring not in SCORERS:
+        if scoring not in ("strict", "flexible"):
             raise UserError(f'--env-kwargs: scoring must be "strict" or "flexible", not "{scoring}".')
-        self.extract = SCORERS[scoring]
+        self.is_strict = scoring == "strict"
 
     @classmethod
     def tasks(cls, split: str) -> Sequence[Row]:
@@ -61,16 +44,19 @@ class Gsm8k(Env):
     @classmethod
     def check(cls, task: Row) -> None:
         check_prompt(task)
-        reference(task)
+        _references(task)
 
     def reset(self, task: Row) -> list[Message]:
-        self.answer, *self.other_answers = _references(task)
-        return prompt_of(task, INSTRUCTION)
+        self.answers = _references(task)
+        self.messages = prompt_of(task, INSTRUCTION)
+        return self.messages
 
     def step(self, reply: Reply) -> Step:
-        correct = float(self.extract(reply.content) in (self.answer, *self.other_answers))
-        formatted = float(strict(reply.content) is not None)
-        return Step(reward=correct, done=True, metrics={"correct": correct, "formatted": formatted})
+        value = final_value(reply.content)
+        is_formatted = value is not None and has_number_after_hashes(reply.content)
+        unscaled = final_value(in_scale_of(text_of(self.messages[-1]), reply.content))
+        is_correct = (value in self.answers or unscaled in self.answers) and (is_formatted or not self.is_strict)
+        return Step(float(is_correct), done=True, metrics={"correct": is_correct, "formatted": is_formatted})
 
 
 class Gsm8kRetry(Gsm8k):

@@ -6,7 +6,6 @@ Its own limit needs the main thread, and cannot interrupt a long integer power.
 import importlib.util
 import logging
 import signal
-from collections.abc import Sequence
 
 from envs.base import Env, Message, Reply, Row, Step
 from verbatim.data.answers import accepted_answers, gives_answer
@@ -50,7 +49,6 @@ class Math(Env):
     """A maths problem. An answer that cannot be checked in time is wrong, or a model could dodge blame with one."""
 
     own_process = False  # Only its checks go to workers, so that the episode outlives one that is killed.
-    other_answers: Sequence[str] = ()  # accepted as well as `answer`
 
     def __init__(self, cpu_seconds: float = 5.0) -> None:
         if cpu_seconds <= 0:
@@ -63,14 +61,12 @@ class Math(Env):
         accepted_answers(task)
 
     def reset(self, task: Row) -> list[Message]:
-        self.answer, *self.other_answers = accepted_answers(task)
+        self.answers = accepted_answers(task)
         return prompt_of(task, r"Think step by step, then give the final answer in \boxed{}.")
 
     def step(self, reply: Reply) -> Step:
-        for answer in (self.answer, *self.other_answers):
+        for answer in self.answers:
             verdict = equivalent(answer, reply.content, self.cpu_seconds)
             if verdict is not False:
                 break
-        timed_out = verdict is None
-        reward = 1.0 if verdict else 0.0
-        return Step(reward=reward, done=True, metrics={"verify_timeout": float(timed_out)})
+        return Step(reward=1.0 if verdict else 0.0, done=True, metrics={"verify_timeout": verdict is None})

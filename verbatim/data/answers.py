@@ -4,6 +4,7 @@ import ast
 import itertools
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -31,7 +32,7 @@ def accepted_answers(task: Row, has_intervals: bool = True) -> list[str]:
         answer = _list_in_text(answer.strip(), has_intervals)
 
     items = answer if isinstance(answer, list) else [answer]
-    answers = [final_answer(_as_text(item)) for item in items if item is not None]
+    answers = [_result_of(_as_text(item)) for item in items if item is not None]
     answers = [text for text in answers if text]
     if not answers:
         raise ValueError(f"the answer is empty: {str(answer)[-40:]!r}")
@@ -46,13 +47,19 @@ def accepted_answers(task: Row, has_intervals: bool = True) -> list[str]:
     return [", ".join(answers)] if needs_all else answers
 
 
+def _result_of(solution: str) -> str:
+    """What a worked solution marks as its result, or all of a bare answer."""
+    if marks := _answer_marks(solution):
+        return _joined(_last_marks(marks, solution, _are_listed))
+    stated = re.search(r"[Tt]he (?:final )?answer is:?(.+?)\.?$", solution.strip())  # MetaMath
+    return stated.group(1).strip() if stated else solution.strip()
+
+
 def _as_text(item: Any) -> str:
     is_not_a_number = isinstance(item, float) and math.isnan(item)  # how pandas writes an empty cell
     if isinstance(item, dict) or is_not_a_number:
         raise ValueError(f"the answer must be a number, a text or a list of them, not {str(item)[:40]!r}")
-    if isinstance(item, float):
-        return str(item).replace("inf", r"\infty")
-    return str(item)
+    return str(item).replace("inf", r"\infty") if isinstance(item, float) else str(item)
 
 
 def _list_in_text(text: str, has_intervals: bool) -> str | list[str]:
@@ -79,12 +86,15 @@ def _unescape(match: re.Match[str]) -> str:
     return "\n" if code == "n" else code
 
 
-# ---- The final answer of a reply or a worked solution: the last that it marks, with a box or with "####" ----
+# ---- The answer that a text marks: in a box, after "####", or after "Answer:" ----
 
-_MARK_START = re.compile(r"\\(?:boxed|fbox)\b\s*(?P<brace>\{)?|#{4,}")
-_BOXES_OF_ONE_ANSWER = re.compile(r".{0,10}|.{0,30}(?:,|\band\b|\bor\b).{0,30}", re.DOTALL)  # what lies between
-_LINE = re.compile(r"(?:(?!####|\\boxed|\\fbox).)*")  # It ends early at another mark.
-_LABEL = re.compile(r"^(?:the )?(?:final )?answer(?: is)?\b[:*\s]*", re.IGNORECASE)
+_MARK_START = re.compile(
+    r"(?P<box>\\(?:boxed|fbox)\b\s*(?P<brace>\{)?)|(?P<hashes>#{4,})"
+    r"|(?:(?im:^[* ]*answer|final answer)|Answer|ANSWER)\** ?:(?! ?\})"
+)
+# A marked line may start with a label, and ends early at another mark.
+_LINE = re.compile(r"(?i)(?:[*a-z ]{0,14}answer\**:)?(?:(?!(?: or \W?)?(?:####|\\boxed|\\fbox|answer\** ?:)).)*")
+_FULL_STOP = re.compile(r"(?<!\\)[.!?][*$)]*\s|。")
 _WORD = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{3,}(?![.(]\S)")  # not a command, its argument or a Python function
 _PROSE = re.compile(r"\b[a-zA-Z]+ [a-zA-Z]+ [a-zA-Z]+\b")
 _REMARK = re.compile(r"\d(?: \(.*=|, [a-z]+ )")  # 18 (9 * 2 = 18)
@@ -103,31 +113,30 @@ class _Mark:
     kind: Literal["box", "line", "heading"]
 
 
-def final_answer(solution: str) -> str:
-    """What a worked solution marks as its result, or all of a bare answer."""
-    marked = _joined(_answer_marks(solution), solution)
-    if marked is not None:
-        return marked
-    stated = re.search(r"[Tt]he (?:final )?answer is:?(.+?)\.?$", solution.strip())  # MetaMath
-    return stated.group(1).strip() if stated else solution.strip()
-
-
-def boxed_answer(text: str) -> str | None:
-    r"""What the last \boxed{} holds, which is "" if it is cut off. It is None if there is no box."""
-    return _joined([mark for mark in _marks(text) if mark.kind == "box"], text)
-
-
-def _joined(marks: list[_Mark], text: str) -> str | None:
-    r"""What the last mark holds. Boxes that stand together, as in "\boxed{1} or \boxed{2}", are one answer."""
-    if not marks:
-        return None
-    together = [marks[-1].content]
+def _last_marks(marks: list[_Mark], text: str, are_together: Callable[[str], bool]) -> list[_Mark]:
+    """The last mark, and those that stand with it. `are_together` judges the text between two."""
+    together = [marks[-1]]
     for later, earlier in itertools.pairwise(reversed(marks)):
-        are_filled_boxes = all(mark.kind == "box" and mark.content for mark in (earlier, later))
-        if not are_filled_boxes or not _BOXES_OF_ONE_ANSWER.fullmatch(text, earlier.end, later.start):
+        gap = text[earlier.end : later.start]
+        can_pair = earlier.kind == later.kind == "box" or gap.startswith(" or ")
+        if not (can_pair and earlier.content and later.content and are_together(gap)):
             break
-        together.append(earlier.content)
-    return ", ".join(dict.fromkeys(reversed(together)))
+        together.append(earlier)
+    return together[::-1]
+
+
+def _joined(marks: list[_Mark]) -> str:
+    return ", ".join(dict.fromkeys(mark.content for mark in marks))
+
+
+def _are_in_one_sentence(gap: str) -> bool:
+    """A line's end ends a sentence too, unless little but an "or" stands there."""
+    return not _FULL_STOP.search(gap) and bool(re.fullmatch(r".*|(?s:.{0,20}\bor\b.{0,20})", gap))
+
+
+def _are_listed(gap: str) -> bool:
+    """The parts of one answer, such as two roots, may each have a box on a line of its own."""
+    return bool(re.fullmatch(r".{0,10}|.{0,30}(?:,|\band\b|\bor\b).{0,30}", gap, re.DOTALL))
 
 
 def _answer_marks(text: str) -> list[_Mark]:
@@ -142,7 +151,7 @@ def _marks(text: str) -> list[_Mark]:
     marks: list[_Mark] = []
     for sign in _MARK_START.finditer(text):
         if marks and sign.start() < marks[-1].end:
-            continue  # It is inside the box before.
+            continue  # It is inside the mark before.
         if sign["brace"]:
             closing = closing_braces.get(sign.end(), sign.end())
             marks.append(_Mark(text[sign.end() : closing].strip(), sign.start(), closing, "box"))
@@ -150,22 +159,44 @@ def _marks(text: str) -> list[_Mark]:
 
         line = next(_LINE.finditer(text, sign.end())).group()
         end = sign.end() + len(line)
-        if not sign.group().startswith("#"):  # MATH has "$\boxed 2$".
+        if sign["box"]:  # MATH has "$\boxed 2$".
             marks.append(_Mark(line.partition("$")[0].strip(" ."), sign.start(), end, "box"))
-            continue
-        only_closes_a_mark = marks and end == len(text) and not re.search(r"\w", text[marks[-1].end :])  # #### 18 ####
-        if not only_closes_a_mark:
-            marks.append(_line_mark(text, line, sign.start(), end))
+        elif sign["hashes"]:
+            only_closes_a_mark = marks and end == len(text) and not re.search(r"\w", text[marks[-1].end :])
+            if not only_closes_a_mark:  # #### 18 ####
+                marks.append(_line_mark(text, line, sign.start(), end))
+        elif _states_answer(mark := _line_mark(text, line, sign.start(), end), marks, text):
+            marks.append(mark)
     return marks
 
 
+def _states_answer(line: _Mark, earlier: list[_Mark], text: str) -> bool:
+    """Whether the line after "Answer:" is an answer. Models also start their working so, or repeat a box in words."""
+    is_working = _PROSE.search(line.content) or re.search(r"\d(?:.*=| \()", line.content)
+    if quantity_of(line.content) and not is_working:
+        return True
+    if re.search(r"\d", text[line.end :]):
+        return False
+    is_formula = re.search(r"\\\w|\w ?[\^=/+,]|√|\d[a-zπ]|\d or ", line.content) and not _WORD.search(line.content)
+    if is_formula and not is_working:
+        return True
+    if not earlier:
+        return False
+    numbers = [_evaluate(number) for number in re.findall(_VALUE, _plain(line.content))]
+    if quantity := quantity_of(earlier[-1].content):
+        is_repeat = quantity.value in numbers
+    else:
+        is_repeat = _spelling(earlier[-1].content) in _spelling(line.content)
+    return bool(numbers or line.content.isalpha()) and not is_repeat
+
+
 def _line_mark(text: str, line: str, start: int, end: int) -> _Mark:
-    """The mark of a `line` that follows "####", with which Markdown starts a heading too."""
-    content = _LABEL.sub("", line.strip().strip("*: "))
+    """The mark of a `line` that follows "Answer:" or "####". Markdown starts a heading with the latter too."""
+    content = _unlabelled(line)
     below = text[end : end + _BELOW_CHARS].strip()
     is_one_last_line = _LINE.fullmatch(below) and len(text) <= end + _BELOW_CHARS
     if not content and is_one_last_line and not _PROSE.search(below):
-        return _Mark(_LABEL.sub("", below), start, len(text), "line")  # The answer has a line of its own.
+        return _Mark(_unlabelled(below), start, len(text), "line")  # The answer has a line of its own.
 
     if _NUMBERED_TITLE.fullmatch(content):
         is_heading = bool(below) or not content[:2].isdigit()  # A text may end in "#### 18. Done".
@@ -181,6 +212,11 @@ def _line_mark(text: str, line: str, start: int, end: int) -> _Mark:
     return _Mark(content, start, end, "heading" if is_heading else "line")
 
 
+def _unlabelled(line: str) -> str:
+    line = re.sub(r"\*\*\.$", ".", line.strip()).strip('*:`"≈ ')
+    return re.sub(r"(?i)^(?:the )?(?:final )?answer(?: is)?\b[:*\s]*", "", line)
+
+
 def _closing_braces(text: str) -> dict[int, int]:
     """For the place just after each opening brace, the place of the brace that closes it."""
     closing = {}
@@ -193,7 +229,7 @@ def _closing_braces(text: str) -> dict[int, int]:
     return closing
 
 
-def without_numbered_headings(text: str) -> str:
+def _without_numbered_headings(text: str) -> str:
     """The text without the headings whose own number could be taken for an answer."""
     for mark in reversed(_marks(text)):
         is_numbered = mark.content[:1].isdigit() or _NUMBERED_TITLE.match(mark.content)
@@ -202,23 +238,33 @@ def without_numbered_headings(text: str) -> str:
     return text
 
 
+def has_number_after_hashes(text: str) -> bool:
+    return _last_value(_without_numbered_headings(text), after=r"####[ *]*(?:\$?\\boxed\{|\\\( ?)?") is not None
+
+
 def final_value(text: str) -> Decimal | None:
-    """The number in the last marked answer, or the last number of a text that marks none."""
+    """The number that a text marks as its answer, or its last number if it marks none. A hedge gives None."""
     marks = _answer_marks(text)
     if not marks:
-        return last_value(without_numbered_headings(text))
+        return _last_value(_without_numbered_headings(text))
+    *others, last = [_value_of(mark) for mark in _last_marks(marks, text, _are_in_one_sentence)]
+    return last if all(other == last for other in others) else None
 
-    content = _plain(marks[-1].content)
+
+def _value_of(mark: _Mark) -> Decimal | None:
+    content = _plain(mark.content)
     if quantity := quantity_of(content):
         return quantity.value
     first = re.match(rf"{_OPENING}({_VALUE})", content)
     if first and not _FORMULA_GOES_ON.match(content, first.end()):
-        return _evaluate(first[1])
-    if marks[-1].kind == "line" and _PROSE.search(content):
-        return last_value(content)
+        second = _ALTERNATIVE.match(content, first.end())
+        is_hedge = second and _evaluate(second[1]) != _evaluate(first[1])
+        return None if is_hedge else _evaluate(first[1])
+    if mark.kind == "line" and _PROSE.search(content):
+        return _last_value(content)
     result = content.rpartition("=")[2]
     is_one_number = len(re.findall(_VALUE, result)) == 1 and not re.search(r"\\sqrt|\\pi", result)
-    return last_value(result) if is_one_number else None
+    return _last_value(result) if is_one_number else None
 
 
 # ---- Numbers as people and models write them ----
@@ -252,16 +298,25 @@ _ANY_FORM = "|".join(re.sub(r"\?P<\w+>", "?:", form) for form in _FORMS)
 _VALUE = rf"{_SIGN}(?:\$-|\$)?(?:{_ANY_FORM})"
 # After a number, these make it a part of something else: 2\sqrt{3}, 2^5 and 2,5 are not 2.
 _FORMULA_GOES_ON = re.compile(r"\s*(?:\\sqrt|\\pi|(?:[-+*/^×]|\\times|\\cdot|\\div)\s*[{(]?\d)|,\d")
-_DECIMAL_COMMA = re.compile(
-    r"(?<![\d.,(\[{])0(?:,|\{,\})(?=\d{3})"
-)  # No thousands start with 0, but [0,100] is a pair.
+_ALTERNATIVE = re.compile(rf"(?:[\s$]|\\text\{{)*(?:,|or|and)[\s$}}\\]+({_VALUE})")  # the "or 24" of "9 or 24"
+_DECIMAL_COMMA = re.compile(r"(?<![\d.,(\[{])0(?:,|\{,\})(?=\d{3})")  # 0,125 has no thousands, but [0,100] is a pair.
 
-_SHORT_UNITS = "mm cm km kg mg ml ft in lb oz mi yd hr sq cu hz ev kw kj pa m g"
-# After a number, these words change its value or are variables. Other words of three letters or more are units.
-_NOT_UNITS = re.compile(
-    r"hundred|thousand|[a-z]+illion|dozen|half|halves|thirds?|quarters?|squared|cubed|factorial"
-    r"|and|not|plus|minus|times|more|less|sqrt|root|sin|cos|tan|log|exp|[a-d]+|[p-r]+|[w-z]+"
+_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}  # powers of ten
+_SCALE_WORD = "|".join(_SCALES)
+_SCALED = re.compile(rf"({_VALUE})(?:((?:[\s$~]|\\[,; ]|\\\w+\{{)*+)((?i: ?(?:{_SCALE_WORD})s?\b){{1,3}}))?")
+_UNIT = re.compile(
+    r"[ncdmk]?m|[mk]?g|m?[sl]|h|gm|cc|ft|in|oz|mi|sq|cu|k[wj]|(?:lb|yd|hr|pt|pc|min|sec)s?|[kmg]?(?:hz|ev|pa|wh|mol|cal)"
+    r"|mph|kph|kmh|rpm|psi|ppm|atm|amu|rad|deg|gal|tb?sp|usd|eur|gbp|yuan|yen|feet|inches|celsius|fahrenheit|kelvin"
+    r"|square|cubic|per|(?:kilo|centi|milli)?(?:met(?:er|re)|lit(?:er|re)|gram|second|joule|watt|volt|newton)s?"
+    r"|(?:inch|foot|yard|mile|pound|ounce|gallon|minute|hour|day|week|month|year|degree|radian|ohm|dollar|cent|unit)s?"
+    r"|percent|cups?|acres?|old|long|wide|tall|high|away|due|each|total"  # as in "10 years old"
 )
+# After a number, these change its value or are variables, as are fewer than three letters and those with no vowel.
+_NOT_WORDS = re.compile(
+    r"(?![ap]m$|up$)(?:half|halves|thirds?|quarters?|squared|cubed|factorial|and|not|plus|minus|times|more|less"
+    r"|sqrt|root|sin|cos|tan|log|exp|[a-d]+|[p-r]+|[w-z]+|..?|[b-df-hj-np-tv-z]+)"
+)
+_COUNTED = re.compile(r"\w*[aeiouy]\w+s|\w*men|people|children|teeth|mice|sheep|fish|st|nd|rd|th|.*[^\x00-\x7f].*")
 
 
 @dataclass
@@ -285,7 +340,22 @@ def _plain(text: str) -> str:
     text = text.replace("−", "-").replace(r"\$", "$").replace(r"\%", "%")
     text = re.sub(r"\{,\}|,\\!\s*|(?<=\d)(?:\\,|[\u00a0\u202f])(?=\d{3}(?!\d))", ",", text)
     text = re.sub(r"\\[dt]frac", r"\\frac", text)
-    return re.sub(r"\\frac ?(\d|\{[^{}]*\}) ?(\d|\{[^{}]*\})", _braced_fraction, text)
+    text = re.sub(r"\\frac ?(\d|\{[^{}]*\}) ?(\d|\{[^{}]*\})", _braced_fraction, text)
+    return _SCALED.sub(_multiplied_out, text)
+
+
+def _multiplied_out(match: re.Match[str]) -> str:
+    """3000000 for "3 million". Markup between the two stays, since it may be closed later."""
+    number, markup, words = match.groups()
+    value = _evaluate(number) if words else None
+    if value is None:
+        return match[0]
+    return f"{value.scaleb(sum(_SCALES[word] for word in re.findall(_SCALE_WORD, words.lower()))):f}{markup}"
+
+
+def in_scale_of(question: str, text: str) -> str:
+    """The text without the words of scale that the question has. One in millions may have 4 for "4 million"."""
+    return re.sub(_SCALE_WORD, lambda word: "" if word[0] in question else word[0], text)
 
 
 def _braced_fraction(match: re.Match[str]) -> str:
@@ -314,45 +384,58 @@ def _evaluate(text: str) -> Decimal | None:
     return value.copy_negate() if is_negative else value
 
 
-def last_value(text: str, after: str = "") -> Decimal | None:
+def _last_value(text: str, after: str = "") -> Decimal | None:
     """Like `last_number`, but it also reads fractions and scientific notation."""
     found = re.findall(f"{after}({_VALUE})", _plain(text))
     return _evaluate(found[-1]) if found else None
 
 
 def quantity_of(text: str) -> Quantity | None:
-    """The number that is the whole of `text`, apart from a currency, a unit or a percent sign."""
-    text = re.sub(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}", r" \1", _plain(text))
-    text = re.sub(r"\\[,;:! ]|~", " ", text)
-    text = re.sub("[$€£¥]", "", text).strip().removeprefix("+")
+    """The number that is the whole of `text`, apart from a currency, a percent sign, units and words."""
+    text = re.sub("[$€£¥]", "", _unwrapped(_plain(text))).strip().removeprefix("+")
     number = re.match(_VALUE, text)
-    if number is None:
+    if number is None or (value := _evaluate(number.group())) is None:
         return None
-    value = _evaluate(number.group())
     rest = text[number.end() :].removesuffix(".")
     is_percent = rest.strip() in ("%", "percent")
-    if value is None or not (is_percent or _is_unit(rest)):
-        return None
-    return Quantity(value, is_percent)
+    is_apart = not rest or rest.startswith(" ")  # 2m is a product.
+    has_only_words = all(_UNIT.fullmatch(word) or _is_word(word) for word in rest.lower().split())
+    return Quantity(value, is_percent) if is_percent or (is_apart and has_only_words) else None
 
 
-def _is_unit(text: str) -> bool:
-    """Whether `text`, which follows a number, is empty or only names a unit."""
-    text = re.sub(r"^\s*(?:\^\s*\{?\\circ\}?|°)(?:\s*[CF]\b)?", "", text)
-    if not text.strip():
-        return True
-    if not text.startswith(" "):
-        return False  # 2m is a product.
-    text = re.sub(r"(?<=[a-zA-Z])\s*(?:\^\{?-?\d\}?|[²³])", "", text)
-    text = re.sub(r"/\s*[a-zA-Z]+", "", text)  # the "/s" of "m/s"
-    words = text.lower().split()
-    return bool(words) and all(map(_is_unit_word, words))
+def _unwrapped(latex: str) -> str:
+    """The text without what is around or on its units: LaTeX's fonts and spaces, a degree, a power and the "/s"."""
+    latex = re.sub(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}", r" \1", latex)
+    latex = re.sub(r"\\[,;:! ]|~|(?:\^\s*\{?\\circ\}?|°)(?:\s*[CF]\b)?", " ", latex)
+    return re.sub(r"(?<=[a-zA-Z])(?:\s*+(?:\^\{?-?\d\}?|[²³]|/\s*[a-zA-Z]+))+", "", latex)
 
 
-def _is_unit_word(word: str) -> bool:
-    if word in _SHORT_UNITS.split():
-        return True
-    return word.isalpha() and len(word) >= 3 and not _NOT_UNITS.fullmatch(word)
+def _is_word(letters: str) -> bool:
+    return letters.isalpha() and not _NOT_WORDS.fullmatch(letters)
+
+
+def _has_words_of(answer: str, given: str, is_sentence: bool) -> bool:
+    """Whether `given` fits what follows the answer's number. Only a unit may be left out, and "apples" is one."""
+    is_upright = bool(re.search(r"\\(?:text|mathrm|mbox)", answer))  # Then a letter or two are a unit's symbol.
+    answer = re.sub(r"\\[a-zA-Z]+", "", _unwrapped(_plain(answer.rpartition("=")[2])))
+    if not re.fullmatch(r"[\W\d]*\d[\s{}^$]*+[\w\s.}$]*", answer):
+        return True  # It is a formula, which math-verify compares.
+    given = _unwrapped(_plain(given)).lower()
+    expected = _after_number(answer.lower())
+    words = [word.removesuffix("s") for word in expected if _is_word(word)]
+    found = [word.removesuffix("s") for word in _after_number(given) if _is_word(word)]
+    if any(map(_COUNTED.fullmatch, expected)) or (words and re.match(r"\W*1 ", answer)):
+        return is_sentence or not (words and found) or any(word in found for word in words)
+    if words and not re.search(r"\d[a-zA-Z]", answer):  # Letters that touch the number are variables.
+        return words == (found[: len(words)] if is_sentence else found)
+    return all(set(letters) <= set(given) for letters in expected if len(letters) > 2 or not is_upright)
+
+
+def _after_number(text: str) -> list[str]:
+    """The runs of letters that follow the last number and are no known unit."""
+    tail = re.split(r"\d", text)[-1]
+    tail = re.sub(r"\.|(?<=\b[a-z]) (?=[a-z]\b)", "", tail)  # "p.m." and "m g h" are each one run.
+    return [letters for letters in re.findall(r"(?<!\\)\b\w+", tail) if not _UNIT.fullmatch(letters)]
 
 
 # ---- Formulas: math-verify's verdict, with mends for the forms that it misreads ----
@@ -375,26 +458,39 @@ _LATEX_NAMES = {"log": "ln", "log10": "log", "asin": "arcsin", "acos": "arccos",
 
 def gives_answer(answer: str, text: str) -> bool:
     """Whether the reply `text` gives `answer`. It can hang on 9^9^9^9, so call it in a process that can be killed."""
-    answer = boxed_answer(answer) or answer
     marks = _answer_marks(text)
-    given = _joined(marks, text)
-    if given is not None and _is_plainly_equal(answer, given):
+    if not marks:
+        return _is_equal(answer, _without_numbered_headings(text), is_prose=True)
+    in_sentence = _last_marks(marks, text, _are_in_one_sentence)
+    if all(_is_equal(answer, mark.content, _is_prose(mark)) for mark in in_sentence):
+        return True
+    # Different answers are right only as the parts of one, as "1, 2" has them.
+    parts = max(in_sentence, _last_marks(marks, text, _are_listed), key=len)
+    return len(parts) > 1 and quantity_of(answer) is None and _is_equal(answer, _joined(parts), is_prose=False)
+
+
+def _is_prose(mark: _Mark) -> bool:
+    return mark.kind == "line" and bool(_WORD.search(mark.content) or _REMARK.search(mark.content))
+
+
+def _is_equal(answer: str, given: str, is_prose: bool) -> bool:
+    """Whether `given` is the answer, or with `is_prose`, whether it holds the answer where math-verify looks."""
+    if _spelling(answer) == _spelling(given) != "":  # Some answers in Minerva and OlympiadBench do not parse.
+        return True
+    if not _has_words_of(answer, given, is_sentence=bool(_PROSE.search(given))):
+        return False
+    expected = quantity_of(answer)
+    found = quantity_of(given)
+    if expected and found and expected.equals(found):
         return True
 
-    if given is None:
-        guesses = _parse_prose(without_numbered_headings(text))
-    elif marks[-1].kind == "line" and (_WORD.search(given) or _REMARK.search(given)):
-        guesses = _parse_prose(given)
-    else:
-        guesses = _parse_formula(_as_latex(given))
+    guesses = _parse_prose(given) if is_prose else _parse_formula(_as_latex(given))
     if _agree(_as_latex(answer), guesses):
         return True
     # "2e-1" is a fifth in Minerva, but in a calculus problem its e is Euler's number.
-    if given and _EULER_SUM.fullmatch(given):
-        guesses = _parse_formula(given)
-    elif not _EULER_SUM.fullmatch(answer):
-        return False
-    return _agree(answer, guesses)
+    if _EULER_SUM.fullmatch(given):
+        return _agree(answer, _parse_formula(given))
+    return bool(_EULER_SUM.fullmatch(answer)) and _agree(answer, guesses)
 
 
 def _parse_formula(latex: str) -> list[Any]:
@@ -409,6 +505,7 @@ def _parse_prose(text: str) -> list[Any]:
     """The answer that math-verify finds in a text that marks none."""
     from math_verify import parse
 
+    text = _SCALED.sub(_multiplied_out, text)
     if "$" not in text:
         text = _E_NOTATION.sub(r"$\g<0>$", text)  # math-verify reads a product only inside maths marks.
     return parse(_with_powers_of_ten(_DECIMAL_COMMA.sub("0.", text)), parsing_timeout=None)
@@ -423,15 +520,6 @@ def _agree(latex: str, guesses: list[Any]) -> bool:
     return not _small_values_differ(golds[0], guesses[0])
 
 
-def _is_plainly_equal(answer: str, given: str) -> bool:
-    """Whether both are one number or one text. Some answers in Minerva and OlympiadBench do not parse as LaTeX."""
-    expected = quantity_of(answer)
-    found = quantity_of(given)
-    if expected and found:
-        return expected.equals(found)
-    return _spelling(answer) == _spelling(given) != ""
-
-
 def _spelling(latex: str) -> str:
     latex = re.sub(r"\\text\s*\{([^{}]*)\}", r"\1", latex)
     latex = re.sub(r"\\left\b|\\right\b|\$", "", latex)
@@ -439,6 +527,7 @@ def _spelling(latex: str) -> str:
 
 
 def _as_latex(answer: str) -> str:
+    answer = _SCALED.sub(_multiplied_out, answer)
     answer = re.sub(r"(?<!\\)\$|(?<!\\)\\[()]", "", answer).strip()  # OlympiadBench writes "$1$, $2$".
     answer = _DECIMAL_COMMA.sub("0.", answer.strip("*").removeprefix(r"\approx"))
     answer = re.sub(r"(?<!\\right)(?<!\\)[.,;]$", "", answer)  # With its sentence's full stop, it may not parse.
