@@ -85,7 +85,8 @@ class ChatTemplate(Renderer):
             number = sum(message["role"] == "assistant" for message in history[opening:])
             _, reply = self.parse(turn, tools, number=number)
         calls = reply.get("tool_calls", []) if reply else []
-        added = self.encode(text_after_reply(self, context, calls, observed, tools), observed, continues=True)
+        text = self._without_written_end_text(turn, text_after_reply(self, context, calls, observed, tools))
+        added = self.encode(text, observed, continues=True)
         already_written = self._count_already_written(added, turn.sampled_ids[-1])
         prompt = to_list(turn.ids.between(0, turn.ids.length))
         prompt += added[already_written:]
@@ -112,7 +113,7 @@ class ChatTemplate(Renderer):
         `prefill` is the message that the reply went on from. The two are read as one, which replaces it in the history.
         """
         text_ids = self._without_stop(turn.sampled_ids)
-        text = _cut_after_stop_string(self.codec.decode(text_ids), stop_strings)
+        text = _cut_after_stop_string(self.codec.decode(text_ids), [*stop_strings, *self.stop_strings])
         prefilled = prefill_text(prefill, self.probe) if prefill else ""
         if prefilled:
             text = self._lost_space(turn, text) + text
@@ -183,6 +184,15 @@ class ChatTemplate(Renderer):
         in_context = self.codec.decode(last + turn.sampled_ids).removeprefix(self.codec.decode(last))
         return " " if in_context.startswith(f" {text}") else ""
 
+    def _without_written_end_text(self, turn: Turn, ending: str) -> str:
+        """The template's `ending` less its `end_text`, if the model has written that itself."""
+        if not self.end_text or not ending.lstrip().startswith(self.end_text):
+            return ending
+        _, found, rest = self.codec.decode(self._without_stop(turn.sampled_ids)).rpartition(self.end_text)
+        if not found or rest.strip():
+            return ending
+        return ending.lstrip().removeprefix(self.end_text).removeprefix(rest)
+
     def _count_already_written(self, ending: list[int], last_sampled: int) -> int:
         """How many ids at the start of the template's `ending` the model has written itself.
 
@@ -217,13 +227,8 @@ class ChatTemplate(Renderer):
         _, closer = self.probe.reasoning_markers
         if closer not in self.probe.opening:
             text = text.removeprefix(self.probe.opening)
-
-        # cohere2 writes <|END_RESPONSE|> between the content and the token that ends the turn.
-        if "user" in self.end_of_turn:
-            end_token = self.control_tokens[self.end_of_turn["user"]]
-            before_end, found, _ = self.probe.closing.partition(end_token)
-            if found:
-                text = text.removesuffix(before_end)
+        if self.end_text and text.rstrip().endswith(self.end_text):
+            text = text.rstrip().removesuffix(self.end_text)
         return text
 
     def _split_reasoning(self, text: str, tools: Tools | None) -> tuple[str, str]:

@@ -281,7 +281,7 @@ class Rollout:
             dtype=self._inputs.dtype,
             max_context_tokens=self.rules.config.max_context_tokens,
             stop_ids=self.rules.template.stop_ids,
-            stop_strings=args.stop,
+            stop_strings=[*args.stop, *self.rules.template.stop_strings],
             seed=args.seed,
             gpu_memory_fraction=args.gpu_memory_fraction,
             cpu_kv_cache_gib=args.cpu_kv_cache_gib,

@@ -100,6 +100,34 @@ def test_a_turn_that_ends_by_opening_the_next_message_does_not_double_it(retoken
     assert template.codec.decode(second.prompt_ids) == "<|user|>Hi<|assistant|>ok<|user|>Again<|assistant|>"
 
 
+NO_MARKERS = ChatTemplate(make_tokenizer(special=(), eos="</s>"))
+
+
+def test_sft_teaches_eos_where_the_templates_end_marker_is_no_token():
+    (turn,) = NO_MARKERS.to_turns([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "ok"}])
+    assert NO_MARKERS.codec.decode(turn.sampled_ids) == "ok</s>"
+    assert (NO_MARKERS.stop_strings, PLAIN.stop_strings) == (["<|im_end|>"], [])
+
+
+@both_modes
+@pytest.mark.parametrize(
+    ("template", "written"),
+    [
+        (NO_MARKERS, "ok</s>"),
+        (NO_MARKERS, "ok<|im_end|>"),
+        (NO_MARKERS, "ok<|im_end|>\n</s>"),
+        (ChatTemplate(make_tokenizer(special=["<|im_start|>"], eos="</s>")), "ok<|im_end|>\n<|im_start|>"),
+        (ChatTemplate(make_tokenizer([], [], "</s>", CHATML.replace('|>\\n" }}', '|></s>" }}'))), "ok<|im_end|></s>"),
+    ],
+    ids=["eos", "stop string", "both", "next message", "eos in the template"],
+)
+def test_an_end_marker_that_is_text_reaches_no_env_and_is_not_doubled(template, written, retokenize):
+    episode = play(Observes("Again"), [template.codec.encode(written)], template, retokenize=retokenize)
+    between = template.codec.decode(episode.turns[1].prompt_ids).partition("ok")[2].partition("Again")[0]
+    assert episode.messages[1]["content"] == "ok"
+    assert (between.count("<|im_end|>"), between.count("<|im_start|>")) == (1, 1) and between.count("</s>") <= 1
+
+
 def test_an_end_token_that_is_also_the_pad_token_is_trained():
     from verbatim.training.token_batch import TokenBatch
 

@@ -4,6 +4,7 @@ import pytest
 from calls import OPENING, TOOLS, read
 from family_templates import JSON, NAME, calls, family
 from runs import call
+from scripted import Observes, play
 from templates_at_hand import ALL_NAMES, from_source, load
 from tiny import save_model
 
@@ -45,16 +46,34 @@ def test_an_opening_may_have_images_examples_and_a_prefill():
         (OWN_CALLS.replace(SHOWS_TOOLS, "{%- if tools and messages[0].role == 'system' %}"), "only in some", "plain"),
         (OWN_CALLS.replace(SHOWS_TOOLS, "{%- if tools and messages[0].role != 'system' %}"), "tools out", "plain"),
         (OWN_CALLS.replace(SHOWS_TOOLS, "{%- if tools and messages[-1].role == 'user' %}"), "tools out", "plain"),
+        (OWN_CALLS.replace("<|tool|>{{ m.content }}<|end|>", ""), "result as a tool's", "plain"),
         (asking_for(TAGGED), "asks for calls like", "glm"),
         (asking_for("<function=f><parameter=k>v</parameter></function>"), "asks for calls like", "qwen3_coder"),
         (asking_for("tool(key=value)"), "asks for calls like", "plain"),
     ],
-    ids=["id in history", "with system", "without system", "after a user", "tags", "functions", "python"],
+    ids=["id in history", "with system", "without system", "after a user", "no result", "tags", "functions", "python"],
 )
 def test_a_template_that_makes_no_round_trip_names_a_format_that_does(source, problem, tool_format):
     with pytest.raises(UserError, match=f"{problem}.*--tool-format {tool_format}"):
         from_source(source).check_round_trip([SYSTEM, *OPENING], TOOLS)
     from_source(source, tool_format=tool_format).check_round_trip([SYSTEM, *OPENING], TOOLS)
+
+
+@pytest.mark.parametrize("retokenize", [False, True])
+@pytest.mark.parametrize(
+    ("prompt", "after_result"),
+    [
+        ("<|assistant|><think></think>", "<|assistant|><think></think>"),
+        ("{{ '<|assistant|>' if add_generation_prompt and messages[-1].role != 'tool' }}", ""),
+    ],
+    ids=["always prompts", "no header"],
+)
+def test_a_result_is_shown_in_the_templates_own_form(prompt, after_result, retokenize):
+    template = from_source(OWN_CALLS.partition("{% if add_generation_prompt")[0] + prompt)
+    template.check_round_trip(OPENING, TOOLS, retokenize)
+    env = Observes([{"role": "tool", "content": "Rain."}], opening=OPENING, tools=TOOLS)
+    second = play(env, ["<do>weather {}</do>"], template, retokenize=retokenize).turns[1]
+    assert template.codec.decode(second.prompt_ids).endswith(f"</do><|end|><|tool|>Rain.<|end|>{after_result}")
 
 
 def test_a_named_format_that_does_not_read_the_templates_calls_is_refused():

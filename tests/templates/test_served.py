@@ -33,6 +33,11 @@ CONVERSATIONS = [
     ([say("developer", "Be brief."), *OPENING, say("assistant", "Rain."), say("system", "Last try.")], TOOLS),
     ([say("system", "Be brief."), *OPENING, calling(("weather", ARGUMENTS)), result(0, "Rain.")], TOOLS),
     ([*OPENING, say("assistant", "Rain."), result(0, "Snow.")], None),
+    *(
+        ([*OPENING, calling(("weather", {"city": "Oslo"}), **{field: "Look."}), result(0, "Rain.")], TOOLS)
+        for field in ("reasoning_content", "reasoning", "thinking")
+    ),
+    ([*OPENING, say("assistant", "Rain.", reasoning_content="Look."), say("user", "Sure?")], None),
 ]
 
 
@@ -83,11 +88,6 @@ def test_a_saved_template_can_be_trained_on_and_saved_again():
     second = from_source(first.served())
     for messages, tools in CONVERSATIONS:
         assert stock(second, messages, tools) == trained(second, messages, tools) == trained(first, messages, tools)
-
-
-def test_a_template_that_needs_no_fold_is_saved_as_it_is():
-    template = ChatTemplate(make_tokenizer(), "qwen3_with_thinking")
-    assert template.served() == template.source
 
 
 @pytest.mark.parametrize(

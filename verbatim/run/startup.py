@@ -125,7 +125,7 @@ def notes_on_data(splits: dict[str, TaskSet], env: str | None, data: Any, eval_d
 
 
 def notes_on_template(template: Any, config: RolloutConfig) -> Iterator[str]:
-    if not template.end_of_turn:
+    if not (template.end_of_turn or template.stop_strings):
         yield f"{template.name} ends a turn with text that is no token here. Only EOS and --stop end a reply."
     if not (config.retokenize or config.single_message) and (change := template.history_change()):
         yield f"in deployment {template.name} {change}, unlike here. --retokenize trains on that."

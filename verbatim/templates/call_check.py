@@ -52,8 +52,10 @@ def check_round_trip(template: Any, opening: list[Message], tools: Tools, retoke
         result = {"role": "tool", "name": name, "tool_call_id": reply.tool_calls[0].id, "content": f"{SEE}{number}"}
         answered = [*history, message, result]
         full = template.codec.decode(template.prompt(answered, tools))
-        if name not in full.rpartition(result["content"])[0]:
-            raise _refusal(template, "it does not show a call's result")
+        has_form = template.probe.calls.shows_results if "tool_calls" in message else template.probe.takes_role("tool")
+        may_fold = template.tool_format == "plain" or template.asked_tool_format != "auto"
+        if name not in full.rpartition(result["content"])[0] or not (has_form or may_fold):
+            raise _refusal(template, "it does not show a call's result as a tool's")
         _check_tools_are_shown(template, answered, tools)
         if not retokenize:
             appended = template.appended(turn, history, opening_length, [result], tools, message)

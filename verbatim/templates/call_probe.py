@@ -228,8 +228,7 @@ class CallProbe:
                     self.stop = tag
                     self.ending = tag + after(after_value, tag)
 
-        gives_turn = bool(self.stop) or self._gives_turn(answered)
-        self.shows_results = self.shows_calls and SEE in after(answered, VALUE) and gives_turn
+        self.shows_results = self.shows_calls and SEE in after(answered, VALUE)
 
         # `_tail` goes from a call's last value to that ending, and `gap` from there to the call's result.
         self._tail = after_value.removesuffix(self.ending).rstrip()
@@ -283,16 +282,6 @@ class CallProbe:
     def tail_of(self, last_call: dict[str, Any]) -> str:
         """What the model itself writes after the last value of a message's last call."""
         return self._tail.replace(NAME, last_call["function"]["name"]).replace(CALL_ID, str(last_call["id"]))
-
-    def _gives_turn(self, answered: str) -> bool:
-        """Whether the prompt after a result leads into a reply. deepseekv3 goes on with no header."""
-        if answered != self._finished([USER, CALLER, _RESULT]):
-            return True
-        replied = self._finished([USER, CALLER, _RESULT, ASSISTANT])
-        header = before(after(replied, SEE), SAY).removeprefix(after(answered, SEE).rstrip())
-        for marker in (self._reasoning.opener, self._reasoning.closer, self._reasoning.content_opener):
-            header = header.replace(marker.strip(), "")
-        return SAY in replied and not header.strip()
 
     def _prompt(self, messages: list[Message]) -> str:
         return self._attempt(messages, TOOLS, True)

@@ -21,7 +21,7 @@ from verbatim.templates.message_forms import (
     with_replies_accepted,
 )
 from verbatim.templates.probe import Probe
-from verbatim.templates.probe_messages import ASK, ASSISTANT, SAY, USER, after, before, call, caller, observation
+from verbatim.templates.probe_messages import ASK, ASSISTANT, SAY, USER, after, before, call, caller, observation, tags
 from verbatim.templates.reply_parser import TOOL_FORMATS, Tools
 from verbatim.templates.text_codec import CUT, TextCodec, encodable, make_guard
 from verbatim.user_error import UserError, first_line
@@ -123,6 +123,8 @@ class Renderer:
         self.control_tokens = self._find_control_tokens()
         self.end_of_turn = self._find_end_of_turn()
         self.stop_ids = self._find_stop_ids(end_ids)
+        self.end_text = self._find_end_text()
+        self.stop_strings = [] if self.end_of_turn else tags(self.end_text)  # No token ends a turn, so these must.
         self.guard = make_guard(self.control_tokens.values())
         self.reply_guard = make_guard(self._turn_tokens(except_in="".join(self.probe.reasoning_markers)))
         # Where reasoning is a message of its own, its markers would start and end messages inside a reply's content.
@@ -315,6 +317,14 @@ class Renderer:
         if calls.stop and self._control_ids(calls.stop):
             end_of_turn["tool"] = self._control_ids(calls.stop)[0]
         return end_of_turn
+
+    def _find_end_text(self) -> str:
+        """What follows a reply's content and is no stop token: cohere2's <|END_RESPONSE|>, or a marker that is text."""
+        closing = self.probe.closing
+        stop_tokens = [self.codec.decode([id]) for id in self.codec.encode(closing) if id in self.stop_ids]
+        if stop_tokens:
+            return before(closing, stop_tokens[0]).strip()
+        return "".join(tags(closing)[:1]) or closing.strip()
 
     def _find_stop_ids(self, end_ids: Sequence[int]) -> list[int]:
         """The template's stop tokens and the model's, less one that closes reasoning, after which a reply goes on."""

@@ -53,12 +53,11 @@ _REASONING_PARSERS_BY_SIGN = {
 
 
 def served_template(template: Renderer) -> str | dict[str, str]:
-    """The Jinja to save: the template itself, after its variables' defaults and our folds where it has any."""
+    """The Jinja to save: the template itself, after its variables' defaults and our folds."""
     if not template.source:
         return ""
     prelude = "".join(_default(name, value) for name, value in template.kwargs.items() if name.isidentifier())
-    if _needs_folds(template):
-        prelude += f"{{%- set training = {_fold_settings(template)!r} %}}\n{_FOLDS.read_text()}"
+    prelude += f"{{%- set training = {_fold_settings(template)!r} %}}\n{_FOLDS.read_text()}"
     is_plain = template.tool_format == "plain"  # The tools then never reach the template that is meant for them.
     if template.tool_source == template.source or is_plain:
         return prelude + template.source
@@ -99,15 +98,6 @@ def _default(name: str, value: Any) -> str:
     """
     is_missing = f"{name} is not defined" + (" or documents is none" if name == "documents" else "")
     return f"{{%- set {name} = {value!r} if {is_missing} else {name} %}}\n"
-
-
-def _needs_folds(template: Renderer) -> bool:
-    probe = template.probe
-    takes_roles = all(probe.takes_role(role) for role in ("system", "developer", "tool"))
-    takes_all = takes_roles and probe.takes_system and probe.takes_developer and probe.takes_repeats
-    takes_calls = template.tool_format != "plain" and probe.calls.shows_results
-    has_own_forms = probe.call_form.arguments_as_text or probe.needs_bare_tools or probe.fewest_tools == []
-    return template.wants_parts or not takes_all or not takes_calls or has_own_forms
 
 
 def _fold_settings(template: Renderer) -> dict[str, Any]:

@@ -79,6 +79,8 @@ def _turns_at(template: Renderer, messages: list[Message], places: list[int], to
             target = _target(template, prompt, history, message, tools)
         if message.get("tool_calls"):
             target = _without_afterword(template, target)
+        if not template.end_of_turn:  # A server stops at EOS, and would pass on a marker that is text.
+            target = target.removesuffix(template.probe.closing)
         target_ids = template.codec.encode(target, continues=True)
         prompt_ids = template.encode(prompt, history)
         images = getattr(prompt_ids, "images", None)
