@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from chat_template import ChatTemplate
 from checkpoint import load_policy
-from envs import GroupInfo
+from envs import Env, GroupInfo
 from episode import Episode
 from verbatim.console import say
 from verbatim.data.supervised import load_conversations
@@ -36,7 +36,7 @@ from verbatim.run.shared_flags import Kind
 from verbatim.sampling.conversation import Conversation, Group, Key, RolloutConfig
 from verbatim.sampling.group_rewards import GroupScorer
 from verbatim.user_error import UserError, run_script
-from verbatim.workers.calls import fail, reset_env, step_env
+from verbatim.workers.calls import cut_env_short, fail, reset_env, step_env
 from verbatim.workers.placement import worker_for
 from verbatim.workers.threads import Worker, run_on
 
@@ -106,6 +106,10 @@ async def play_episode(group: Group, key: Key, sampler: "Sampler", rules: Rules)
             await play(episode, group, key, env, sampler, rules)
             if len(episode.turns) < len(group.recorded):
                 raise UserError("a restart failed, since the env answered otherwise than it did: it ended sooner.")
+            is_cut_short = episode.turns and episode.stop_reason in ("max_turns", "context")
+            may_answer = getattr(task.env_class, "cut_short", None) is not Env.cut_short  # A dead agent is not asked.
+            if is_cut_short and may_answer and (step := await env.call(cut_env_short, episode.stop_reason)):
+                episode.add_late_step(step)
         except UserError as error:
             fail(episode, error)
         finally:

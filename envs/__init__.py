@@ -1,7 +1,7 @@
 """Environments deal in text and messages, never tokens. Nothing here imports torch."""
 
 from envs.base import AgentEnv, Endpoint, Env, GroupInfo, Limits, Message, Reply, Step, ToolCall
-from envs.tools import ToolEnv
+from envs.tools import ToolEnv, Unavailable
 
 __all__ = [
     "AgentEnv",
@@ -14,6 +14,7 @@ __all__ = [
     "Step",
     "ToolCall",
     "ToolEnv",
+    "Unavailable",
     "load",
 ]
 

@@ -69,7 +69,7 @@ class GroupInfo:
 
 
 class Env:
-    """One object per episode, built with --env-kwargs. `reset`, `step` and `close` may each be async."""
+    """One object per episode, built with --env-kwargs. Its methods, but for `tasks` and `check`, may be async."""
 
     tools: Sequence[Callable[..., Any] | dict[str, Any]] = ()  # functions or JSON schemas, read after `reset`
     # True gives each episode a worker process, and False a thread. None leaves that to --env-processes.
@@ -119,6 +119,10 @@ class Env:
 
     def step(self, reply: Reply) -> Step | Awaitable[Step]:
         raise NotImplementedError(f"{type(self).__name__} needs a step(reply) method")
+
+    def cut_short(self, stop_reason: str) -> Any:
+        """A last reward or Step, or None, when a limit has ended the episode: "max_turns" or "context"."""
+        return None
 
     def close(self) -> Awaitable[None] | None:
         """Always called, also after an error or a timeout, unless the env's worker process was killed."""

@@ -17,15 +17,50 @@ CACHED_TOOLS = 256  # bounded, since a tool that is a closure keeps its episode'
 in_worker = False  # Whether this is a worker process.
 
 
+class Unavailable(Exception):
+    """A tool raises this for what is not the model's fault, such as a server that is down. It fails the episode."""
+
+
 def tool_schema(tool: Callable[..., Any] | dict[str, Any]) -> dict[str, Any]:
     """The JSON schema that chat templates expect, from a signature and a docstring."""
-    if isinstance(tool, dict):
-        if "function" in tool:
-            return tool
-        return {"type": "function", "function": tool}
-    if not hasattr(tool, "__name__"):
-        raise UserError(f"a tool must be a named function, a method or a schema, not {tool!r:.80}.")
-    return _function_schema(_unbound(tool), inspect.ismethod(tool))
+    if not isinstance(tool, dict):
+        if not hasattr(tool, "__name__"):
+            raise UserError(f"a tool must be a named function, a method or a schema, not {tool!r:.80}.")
+        return _function_schema(_unbound(tool), inspect.ismethod(tool))
+    match schema := tool if "function" in tool else {"type": "function", "function": tool}:
+        case {"function": {"parameters": dict(parameters)} as function} if "$ref" in str(parameters):
+            return schema | {"function": function | {"parameters": _written_out(parameters)}}
+    return schema
+
+
+def _written_out(root: dict[str, Any]) -> dict[str, Any]:
+    """The schema with each type in its place, since many templates follow neither "$ref" nor an optional's "anyOf"."""
+
+    def expand(part: Any, inside: tuple[str, ...]) -> Any:
+        match part:
+            case {"$ref": str(reference), **rest} if reference not in inside and referred(reference, root):
+                return expand(referred(reference, root) | rest, (*inside, reference))
+            case {"anyOf": [dict(only), {"type": "null"}], **rest}:
+                given = {key: value for key, value in rest.items() if value is not None}  # gptoss raises on a null.
+                return expand(only | {"nullable": True} | given, inside)
+            case {"allOf": [dict(only)], **rest}:
+                return expand(only | rest, inside)
+            case dict():
+                return {key: expand(value, inside) for key, value in part.items()}
+            case list():
+                return [expand(item, inside) for item in part]
+        return part
+
+    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    schema = expand({key: value for key, value in root.items() if key not in definitions}, ("#",))
+    return schema | definitions if "$ref" in str(schema) else schema  # A type that holds itself still needs them.
+
+
+def referred(reference: str, root: Any) -> dict[str, Any]:
+    """The part of a schema that a "$ref" names, which is empty if there is none."""
+    for key in reference.split("/")[1:]:
+        root = root.get(key) if isinstance(root, dict) else None
+    return root if isinstance(root, dict) else {}
 
 
 def _unbound(tool: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,22 +94,16 @@ def _function_schema(function: Callable[..., Any], is_method: bool) -> dict[str,
 
     docstring = docstring_parser.parse(inspect.getdoc(function) or "")
     described = {parameter.arg_name: parameter.description for parameter in docstring.params}
-    schema = _arguments_model(function, is_method).model_json_schema()
+    schema = _written_out(_arguments_model(function, is_method).model_json_schema())
     for name, argument in schema["properties"].items():
         argument.pop("title", None)
         argument["description"] = described.get(name) or argument.get("description", "")
-    parameters = {
-        "type": "object",
-        "properties": schema["properties"],
-        "required": schema.get("required", []),
-    }
+    parameters = {"type": "object", "properties": schema["properties"], "required": schema.get("required", [])}
     if "$defs" in schema:
         parameters["$defs"] = schema["$defs"]
     description = (docstring.description or "").strip()
-    return {
-        "type": "function",
-        "function": {"name": function.__name__, "description": description, "parameters": parameters},
-    }
+    about = {"name": function.__name__, "description": description, "parameters": parameters}
+    return {"type": "function", "function": about}
 
 
 def _checked_arguments(tool: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -85,10 +114,7 @@ def _checked_arguments(tool: Callable[..., Any], arguments: dict[str, Any]) -> d
     try:
         parsed = model(**arguments)
     except pydantic.ValidationError as error:
-        problems = []
-        for problem in error.errors():
-            place = ".".join(map(str, problem["loc"]))
-            problems.append(f"{place}: {problem['msg']}")
+        problems = [f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()]
         raise ValueError("; ".join(problems)) from None
     return {name.removeprefix("argument_"): value for name, value in parsed}
 
@@ -121,16 +147,28 @@ class ToolEnv(Env):
     def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
         """The result of a call to a tool that `tools` gives as a schema, such as an MCP server's. May be async.
 
-        The arguments are as the model wrote them. An exception becomes an error result.
+        The arguments are as the model wrote them. An exception becomes an error result, unless it is `Unavailable`.
         """
         raise NotImplementedError(f"{type(self).__name__} needs a call_tool(name, arguments) method")
 
     async def step(self, reply: Reply) -> Step:
-        results = await asyncio.gather(*map(self._answer, reply.tool_calls))
+        if not reply.tool_calls:
+            return await self._scored(reply)
+        # Every call ends before one's failure is raised, so that none is still running when the env is closed.
+        results: list[Any] = await asyncio.gather(*map(self._answer, reply.tool_calls), return_exceptions=True)
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
         self._calls += len(results)
+        return Step(observation=results, metrics={"tool_calls": self._calls, "tool_errors": self._errors})
+
+    async def cut_short(self, stop_reason: str) -> Step | None:
+        """An empty reply is scored, so that stalling earns no more than a wrong answer."""
+        has_score = _unbound(self.score) is not ToolEnv.score  # An env with a `step` of its own needs none.
+        return await self._scored(Reply("", "")) if has_score else None
+
+    async def _scored(self, reply: Reply) -> Step:
         metrics: dict[str, float] = {"tool_calls": self._calls, "tool_errors": self._errors}
-        if results:
-            return Step(observation=results, metrics=metrics)
         reward = await call_from_async(self.score, reply)
         if isinstance(reward, Mapping):
             metrics |= reward
@@ -144,6 +182,8 @@ class ToolEnv(Env):
             if parts := _as_image_parts(result):
                 return {"role": "tool", "name": call.name, "tool_call_id": call.id, "content": parts}
             text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        except Unavailable:
+            raise
         except Exception as error:
             self._errors += 1
             text = without_secrets(f"Error: {type(error).__name__}: {error}")

@@ -157,7 +157,8 @@ class Player:
     def reset(self, env: envs.Env, task: dict[str, Any]) -> list[envs.Message]:
         opening = self.result(env.reset(copy.deepcopy(task)))
         scores_groups = inspect.getattr_static(env, "score_group") is not vars(envs.Env)["score_group"]
-        if env.tools or scores_groups or isinstance(env, envs.AgentEnv) or env.limits != envs.Limits():
+        has_limits = env.limits != envs.Limits() or type(env).cut_short is not envs.Env.cut_short
+        if env.tools or scores_groups or isinstance(env, envs.AgentEnv) or has_limits:
             sys.exit("error: this env has tools, limits, an agent or a group's reward. Train it with train_grpo.py.")
         return as_messages(opening)
 

@@ -139,3 +139,12 @@ def test_a_stock_agent_in_javascript_plays_a_tool_task(tmp_path):
     (episode,) = play_agents(make_env, Answering(reply), [{"question": "How many pears?"}], max_context_tokens=10**5)
     assert (episode.error, episode.reward, len(episode.turns)) == (None, 1, 2)
     assert episode.metrics["endpoint_changed_replies"] == 0
+
+
+def test_an_agent_that_runs_out_of_calls_gets_the_reward_of_cut_short():
+    class Fined(Planner):
+        def cut_short(self, stop_reason):
+            return {"max_turns": -5}[stop_reason]
+
+    (episode,) = play_agents(Fined, max_turns=1)
+    assert episode.stop_reason == "max_turns" and episode.reward == pytest.approx(-5, abs=0.01)

@@ -10,7 +10,7 @@ import time
 
 from toy_envs import Noise
 
-from envs import Step
+from envs import Env, Step, ToolEnv, Unavailable
 
 
 class Wanders(Noise):
@@ -63,3 +63,30 @@ class Terminates(Noise):
         child.terminate()
         child.join()
         return Step(done=True, metrics={"status": child.exitcode})
+
+
+def fetch(what: str) -> str:
+    if what == "down":
+        raise Unavailable("the server is down")
+    return {"more": "Here."}[what]
+
+
+class Stalls(ToolEnv):
+    tools = [fetch]
+
+    def reset(self, task):
+        return "Go."
+
+    def score(self, reply):
+        return {"right": 1 if reply.content == "Yes." else -1}
+
+
+class Fined(Env):
+    def reset(self, task):
+        return "Go."
+
+    def step(self, reply):
+        return Step(1, observation="Go on, and on, and on.")
+
+    def cut_short(self, stop_reason):
+        return -len(stop_reason)

@@ -135,6 +135,8 @@ def _env_means(episodes: list[Episode]) -> dict[str, float]:
     for name in sorted(values):
         means[name] = _mean_of_any_size(values[name])
         means[f"{name}/count"] = len(values[name])
+    if sum(values["tool_calls"]) > 0 and values["tool_errors"]:
+        means["tool_error_share"] = sum(values["tool_errors"]) / sum(values["tool_calls"])
     means["reward/count"] = len(episodes)
     means["reward"] = fmean(episode.reward for episode in episodes)
     return means

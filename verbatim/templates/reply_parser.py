@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from envs.base import ToolCall
+from envs.tools import referred
 from verbatim.templates.probe_messages import SPACE, loose_pattern
 
 # ---- Values as models write them in calls: JSON, Python's literals, and Gemma 4's dialect ----
@@ -238,7 +239,7 @@ def allowed_types(schema: Any, root: dict[str, Any], depth: int = 0) -> set[str]
 
     options = [option for key in ("anyOf", "oneOf", "allOf") for option in _listed(schema, key)]
     if "$ref" in schema:
-        options.append(_referred(schema["$ref"], root))
+        options.append(referred(str(schema["$ref"]), root))
     for option in options:
         types |= allowed_types(option, root, depth + 1)
     return types
@@ -257,12 +258,6 @@ def _named_types(written: str | list[Any]) -> set[str]:
     text = re.sub(r"\[.*?\]", "", text)  # The str of list[str] is not the argument's type.
     names = {"null" if word == "optional" else word for word in re.findall(r"\w+", text)}
     return {"string" if name in _STRING_TYPES else name for name in names}
-
-
-def _referred(reference: Any, root: Any) -> Any:
-    for key in str(reference).split("/")[1:]:
-        root = root.get(key) if isinstance(root, dict) else None
-    return root
 
 
 def _typed(text: str, types: set[str]) -> Any:

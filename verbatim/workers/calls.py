@@ -57,6 +57,17 @@ def step_env(env: Env, reply: Reply) -> Any:
     return then(env.step(reply), checked_step)
 
 
+def cut_env_short(env: Env, stop_reason: str) -> Any:
+    """A checked `Step`, or None if the env has nothing to add."""
+
+    def as_step(returned: Any) -> Step | None:
+        if returned is None:
+            return None
+        return checked_step(returned if isinstance(returned, Step) else Step(returned), "cut_short")
+
+    return then(env.cut_short(stop_reason), as_step) if hasattr(env, "cut_short") else None
+
+
 def run_agent(env: AgentEnv, row: Row, endpoint: Endpoint) -> Any:
     bypass_proxy(urlsplit(endpoint.base_url).hostname or "")  # A worker process may be older than the endpoint.
     return env.run(copy.deepcopy(row), endpoint)
