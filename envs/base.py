@@ -47,7 +47,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Limits:
-    """An env's own limits. Each holds only where it is lower than its flag."""
+    """An env's own limits. Where the run has that limit too, the lower holds. `max_turns` replaces the default."""
 
     max_turns: int | None = None
     max_turn_tokens: int | None = None
