@@ -54,6 +54,7 @@ TEXTS = [  # a text, and the answer that it gives
 REPLIES = [
     ("One box has \\boxed{9}.\nAnswer: There are 24 pens.", 24),
     ("\\boxed{24}\nAnswer: unknown", None),
+    ("One box has \\boxed{4}.\nAnswer: 4 * 6 = 24\nI hope that helps.", 24),
     ("It is \\boxed{9} or \\boxed{24}.", None),
     ("It is \\boxed{9} if the loose pens are left out of the count, and if not \\boxed{24}.", None),
     ("\\[\\boxed{9}\\]\nor\n\\[\\boxed{24}\\]", None),

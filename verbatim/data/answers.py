@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -165,8 +165,8 @@ def _marks(text: str) -> list[_Mark]:
             only_closes_a_mark = marks and end == len(text) and not re.search(r"\w", text[marks[-1].end :])
             if not only_closes_a_mark:  # #### 18 ####
                 marks.append(_line_mark(text, line, sign.start(), end))
-        elif _states_answer(mark := _line_mark(text, line, sign.start(), end), marks, text):
-            marks.append(mark)
+        elif _states_answer(stated := _line_mark(text, line, sign.start(), end), marks, text):
+            marks.append(replace(stated, kind="line"))
     return marks
 
 
@@ -180,9 +180,10 @@ def _states_answer(line: _Mark, earlier: list[_Mark], text: str) -> bool:
     is_formula = re.search(r"\\\w|\w ?[\^=/+,]|√|\d[a-zπ]|\d or ", line.content) and not _WORD.search(line.content)
     if is_formula and not is_working:
         return True
+    earlier = [mark for mark in earlier if mark.kind != "heading"]
     if not earlier:
-        return False
-    numbers = [_evaluate(number) for number in re.findall(_VALUE, _plain(line.content))]
+        return False  # The sentence is then read as a part of a text that marks nothing.
+    numbers = [_evaluate(number) for number in re.findall(_VALUE, _plain(line.content.rpartition("=")[2]))]
     if quantity := quantity_of(earlier[-1].content):
         is_repeat = quantity.value in numbers
     else:
