@@ -90,6 +90,11 @@ def test_a_saved_template_can_be_trained_on_and_saved_again():
         assert stock(second, messages, tools) == trained(second, messages, tools) == trained(first, messages, tools)
 
 
+def test_a_template_that_needs_no_fold_is_saved_as_it_is():
+    template = ChatTemplate(make_tokenizer(), "qwen3_with_thinking")
+    assert template.served() == template.source
+
+
 @pytest.mark.parametrize(
     ("name", "flags"),
     [

@@ -7,7 +7,7 @@ from typing import Any
 
 from verbatim.templates.message_forms import PART_TYPES, PLAIN_TOOLS, call_spelling
 from verbatim.templates.probe_messages import CALL, REASONING_FIELDS
-from verbatim.templates.renderer import Renderer
+from verbatim.templates.renderer import Renderer, read_template
 
 _FOLDS = Path(__file__).with_name("served.jinja")
 
@@ -57,8 +57,10 @@ def served_template(template: Renderer) -> str | dict[str, str]:
     if not template.source:
         return ""
     prelude = "".join(_default(name, value) for name, value in template.kwargs.items() if name.isidentifier())
-    prelude += f"{{%- set training = {_fold_settings(template)!r} %}}\n{_FOLDS.read_text()}"
     is_plain = template.tool_format == "plain"  # The tools then never reach the template that is meant for them.
+    shows_everything = [read_template(name, None) for name in ("qwen3_with_thinking", "qwen3_without_thinking")]
+    if is_plain or template.source not in shows_everything:
+        prelude += f"{{%- set training = {_fold_settings(template)!r} %}}\n{_FOLDS.read_text()}"
     if template.tool_source == template.source or is_plain:
         return prelude + template.source
     return {"default": prelude + template.source, "tool_use": prelude + template.tool_source}
