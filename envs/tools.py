@@ -27,9 +27,10 @@ def tool_schema(tool: Callable[..., Any] | dict[str, Any]) -> dict[str, Any]:
         if not hasattr(tool, "__name__"):
             raise UserError(f"a tool must be a named function, a method or a schema, not {tool!r:.80}.")
         return _function_schema(_unbound(tool), inspect.ismethod(tool))
-    match schema := tool if "function" in tool else {"type": "function", "function": tool}:
-        case {"function": {"parameters": dict(parameters)} as function} if "$ref" in str(parameters):
-            return schema | {"function": function | {"parameters": _written_out(parameters)}}
+    schema: dict[str, Any] = tool if "function" in tool else {"type": "function", "function": tool}
+    match schema:
+        case {"function": {"parameters": dict(parameters), **rest}} if "$ref" in str(parameters):
+            return schema | {"function": rest | {"parameters": _written_out(parameters)}}
     return schema
 
 

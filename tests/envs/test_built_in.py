@@ -90,14 +90,14 @@ def test_flexible_scoring_agrees_with_the_publishers_labels():
 
 
 @needs_gsm8k
-@pytest.mark.slow
-def test_every_reference_answer_is_accepted():
+@pytest.mark.parametrize(("split", "count"), [("test", 1319), pytest.param("train", 7473, marks=pytest.mark.long)])
+def test_every_reference_answer_is_accepted(split, count):
     env, total = gsm8k.Gsm8k("strict"), 0
-    for row in [*read_gsm8k("train"), *read_gsm8k("test")]:
+    for row in read_gsm8k(split):
         env.reset(row)
         is_paid_by_math = gives_answer(row["answer"].rpartition("#### ")[2], row["answer"])
         total += env.step(Reply(row["answer"], row["answer"])).reward == 1 and is_paid_by_math
-    assert total == 7473 + 1319
+    assert total == count
 
 
 @pytest.mark.slow
