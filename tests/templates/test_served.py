@@ -33,6 +33,11 @@ CONVERSATIONS = [
     ([say("developer", "Be brief."), *OPENING, say("assistant", "Rain."), say("system", "Last try.")], TOOLS),
     ([say("system", "Be brief."), *OPENING, calling(("weather", ARGUMENTS)), result(0, "Rain.")], TOOLS),
     ([*OPENING, say("assistant", "Rain."), result(0, "Snow.")], None),
+    *(
+        ([*OPENING, calling(("weather", {"city": "Oslo"}), **{field: "Look."}), result(0, "Rain.")], TOOLS)
+        for field in ("reasoning_content", "reasoning", "thinking")
+    ),
+    ([*OPENING, say("assistant", "Rain.", reasoning_content="Look."), say("user", "Sure?")], None),
 ]
 
 
