@@ -149,6 +149,7 @@ class Rollout:
             weights=args.data_weights,
             reward_weights=args.reward_weights,
             skip_bad_rows=args.skip_bad_rows,
+            allowed_envs=args.allow_envs,
             needs_reward=training.get("advantage") != "none",
             check_row=lambda row: startup.refuse_rendered(template, row),
             check_takes_images=template.image_processor,
@@ -401,7 +402,9 @@ def _inherit_flags(args: argparse.Namespace) -> Record | None:
 
 
 def _play_by_hand(args: argparse.Namespace) -> None:
-    options = DataOptions(reward_weights=args.reward_weights, skip_bad_rows=args.skip_bad_rows)
+    options = DataOptions(
+        reward_weights=args.reward_weights, skip_bad_rows=args.skip_bad_rows, allowed_envs=args.allow_envs
+    )
     split = "train" if args.data and not args.eval_data else "eval"  # There is no need to hold rows out.
     tasks = load_tasks([split], args.env, args.env_kwargs, args.data, args.eval_data, options)[split]
     template = readable_template(ChatTemplate)

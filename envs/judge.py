@@ -11,7 +11,7 @@ from typing import Any
 from envs.base import Env, GroupInfo, Message, Reply, Row, Step
 from episode import Episode
 from verbatim.data.answers import last_number
-from verbatim.data.rows import ANSWER_COLUMNS, check_prompt, find, prompt_of, reference_reply
+from verbatim.data.rows import check_prompt, find_answer, prompt_of
 from verbatim.loading import accepted
 from verbatim.messages import with_images_as_text
 from verbatim.user_error import UserError
@@ -64,9 +64,7 @@ class Judge(Env):
         check_prompt(task)
 
     def reset(self, task: Row) -> list[Message]:
-        reference = find(task, ANSWER_COLUMNS)
-        if reference is None:
-            reference = reference_reply(task)
+        reference = find_answer(task)
         messages = prompt_of(task)
         self.case = {"conversation": with_images_as_text(messages), "reference": reference}
         return messages

@@ -11,12 +11,23 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from envs.base import Env, GroupInfo, Message, Reply, Row, Step
 from envs.tools import call_from_async
 from episode import Episode
-from verbatim.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, answer_of, check_prompt, find, prompt_of, reference_reply
+from verbatim.data.rows import (
+    ANSWER_COLUMNS,
+    answer_of,
+    check_prompt,
+    chosen_column,
+    find,
+    find_answer,
+    plain_name,
+    prompt_of,
+    read_row,
+)
 from verbatim.loading import FunctionOrigin, alarm_watch, import_source, watch_for_alarms
 from verbatim.messages import text_of
 from verbatim.user_error import UserError
@@ -24,17 +35,9 @@ from verbatim.workers.placement import pool_for
 from verbatim.workers.threads import is_stepped_by_rollout, then
 
 MESSAGES_SWITCH = "as_messages"
+_LABEL_COLUMNS = ("label", *ANSWER_COLUMNS)  # OpenRLHF keeps its answers in the first.
 
 # ---- What each of those trainers passes to a reward function ----
-
-
-@dataclass
-class TrainerState:
-    """Three fields of transformers' class of this name, which would take each worker seconds to import."""
-
-    global_step: int  # steps finished
-    max_steps: int
-    epoch: float  # A run counts as one epoch, so this is the share of its steps that are finished.
 
 
 @dataclass
@@ -51,40 +54,30 @@ class Batch:
         """A copy for each reply, since a function may change what it is given."""
         return [copy.deepcopy(value) for _ in self.texts]
 
-    def answer(self, columns: tuple[str, ...] = ANSWER_COLUMNS) -> Any:
-        answer = find(self.task, columns)
-        if answer is None and find(self.task, PROMPT_COLUMNS) is None:
-            return reference_reply(self.task)
-        return answer
-
-    @property
-    def is_text(self) -> bool:
-        """Whether TRL would give strings, and not messages."""
-        return isinstance(find(self.task, PROMPT_COLUMNS), str) and not self.options.get(MESSAGES_SWITCH)
-
 
 def _trl(batch: Batch) -> dict[str, Any]:
-    arguments: dict[str, Any] = {name: batch.each(value) for name, value in batch.task.items() if name != "prompt"}
-    if batch.is_text:
-        arguments["prompts"] = batch.each(find(batch.task, PROMPT_COLUMNS))
-        arguments["completions"] = list(batch.texts)
-    else:
-        arguments["prompts"] = batch.each(prompt_of(batch.task))
-        arguments["completions"] = [[{"role": "assistant", "content": text}] for text in batch.texts]
+    reading = read_row(batch.task)
+    prompt: Any = reading.prompt
+    completions: list[Any] = [[{"role": "assistant", "content": text}] for text in batch.texts]
+    if reading.text and not batch.options.get(MESSAGES_SWITCH):  # As in TRL, a prompt that is a string gives strings.
+        systems = [message["content"] for message in reading.prompt if message["role"] == "system"]
+        prompt = "\n\n".join([*systems, reading.text])
+        completions = list(batch.texts)
+    step, last_step = batch.group.step, batch.group.last_step
+    # transformers' own class would take each worker seconds to import. A run counts as one epoch.
+    state = SimpleNamespace(global_step=step, max_steps=last_step, epoch=step / max(last_step, 1))
+    arguments = {name: batch.each(value) for name, value in batch.task.items() if plain_name(name) != "prompt"}
     if batch.ids is not None:
         arguments["completion_ids"] = copy.deepcopy(batch.ids)
-    step = batch.group.step
-    last_step = batch.group.last_step
-    return arguments | {"trainer_state": TrainerState(step, last_step, step / max(last_step, 1))}
+    return arguments | {"prompts": batch.each(prompt), "completions": completions, "trainer_state": state}
 
 
 def _verl_batch(batch: Batch) -> dict[str, Any]:
-    extra_info = batch.task.get("extra_info")
     return {
-        "data_sources": batch.each(batch.task.get("data_source")),
+        "data_sources": batch.each(find(batch.task, ["data_source"])),
         "solution_strs": list(batch.texts),
-        "ground_truths": batch.each(batch.answer()),
-        "extra_infos": batch.each({} if extra_info is None else extra_info),
+        "ground_truths": batch.each(find_answer(batch.task)),
+        "extra_infos": batch.each(find(batch.task, ["extra_info"]) or {}),
     }
 
 
@@ -96,7 +89,7 @@ def _verl(batch: Batch) -> dict[str, Any]:
 def _openrlhf(batch: Batch) -> dict[str, Any]:
     """A query is the prompt, as the chat template rendered it, and then the reply."""
     prompt = batch.group.rendered_prompt or "\n".join(map(text_of, prompt_of(batch.task)))
-    labels = batch.each(batch.answer(("label", *ANSWER_COLUMNS)))
+    labels = batch.each(find_answer(batch.task, _LABEL_COLUMNS))
     return {"queries": [prompt + text for text in batch.texts], "prompts": batch.each(prompt), "labels": labels}
 
 
@@ -114,7 +107,7 @@ _STYLES = {
 
 @dataclass
 class Score:
-    reward: Any  # None means that the row is not this function's. The rollout refuses what is not a number.
+    reward: Any  # None means that the row is not this function's.
     parts: dict[str, Any] = field(default_factory=dict)  # from a dict that the function returned
     logged: dict[str, Any] = field(default_factory=dict)
 
@@ -123,9 +116,7 @@ class Scorer:
     """One reward function, with what its signature says about how to call it."""
 
     def __init__(self, function: Callable[..., Any], origin: FunctionOrigin | None = None) -> None:
-        inner = function
-        while isinstance(inner, partial):
-            inner = inner.func
+        inner = function.func if isinstance(function, partial) else function
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
         self.is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
         try:
@@ -134,7 +125,7 @@ class Scorer:
             parameters = []
         named = [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
         self.named = {one.name for one in named}
-        self.required = {one.name for one in named if one.default is one.empty}
+        self._required = {one.name for one in named if one.default is one.empty}
         self._takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters)
         self.style = self._find_style()
         self._function = _MovableFunction(function, origin)
@@ -142,10 +133,23 @@ class Scorer:
     def takes(self, argument: str) -> bool:
         return argument in self.named or (self._takes_any and argument != MESSAGES_SWITCH)
 
-    def missing(self, batch: Batch) -> set[str]:
-        """The arguments that it requires, and that the batch does not give."""
-        call = self._call_for(batch)
-        return self.required - {*call.arguments, *call.loggers}
+    def check(self, task: Row, options: dict[str, Any]) -> None:
+        """Refuse a task that lacks what the function needs."""
+        # The cells need not be copied to learn which arguments they give.
+        call = self._call_for(Batch(dict.fromkeys(task) | {"prompt": "?"}, [""], [[]], options))
+        if missing := self._required - {*call.arguments, *call.loggers}:
+            raise UserError(
+                f"{self.name} needs a column {', '.join(sorted(missing))} (found: {', '.join(task)}). "
+                "Add the column, give the argument a default, or pass it in --env-kwargs."
+            )
+        answer_arguments = (self.named - options.keys()) & {"ground_truth", "ground_truths", "labels", "answers"}
+        columns = _LABEL_COLUMNS if self.style is _openrlhf else ANSWER_COLUMNS
+        if column := chosen_column(task, columns):
+            needs_answer = not column.startswith("reward_")  # verl's own rows may leave it empty.
+        else:
+            needs_answer = self.style is not _openrlhf and bool(answer_arguments & self._required)
+        if needs_answer and answer_arguments and self.style is not _trl:
+            answer_of(task, columns)
 
     async def score(self, batch: Batch) -> Sequence[Score | BaseException]:
         """A score for each reply. If they are scored one at a time, an error stands in for its own only."""
@@ -171,17 +175,19 @@ class Scorer:
         offered = self.style(batch)
         if self.style is _openrlhf and "answers" in self.named:  # OpenRLHF passes its labels by place.
             offered["answers"] = offered["labels"]
-        arguments = {name: value for name, value in (offered | batch.options).items() if self.takes(name)}
-        return _Call(
-            arguments, [name for name in ("log_metric", "log_extra") if self.style is _trl and self.takes(name)]
-        )
+        # An argument `final_answer` gets the column "Final Answer".
+        by_plain_name = {plain_name(name): value for name, value in offered.items()}
+        named = {name: by_plain_name[plain_name(name)] for name in self.named if plain_name(name) in by_plain_name}
+        arguments = {name: value for name, value in (named | offered | batch.options).items() if self.takes(name)}
+        loggers = [name for name in ("log_metric", "log_extra") if self.style is _trl and self.takes(name)]
+        return _Call(arguments, loggers)
 
     async def _score(self, batch: Batch) -> list[Score]:
         try:
             result, logs = await self._function.run(partial(self._call_for, batch), batch.group.env_processes)
         except Exception as error:
             reads_messages = "string ind" in str(error) or "'str' object" in str(error)
-            if self.style is _trl and batch.is_text and reads_messages:
+            if reads_messages and self.style is _trl and isinstance(_trl(batch)["prompts"][0], str):
                 raise TypeError(
                     f"{error}\n{self.name} got strings, since the row's prompt is one. If it reads messages, "
                     f"""pass --env-kwargs '{{"{MESSAGES_SWITCH}": true}}'."""
@@ -190,7 +196,9 @@ class Scorer:
         if self.style is _verl:
             result = [result]
         if self.style is _openrlhf:
-            result, logs = self._read_openrlhf(result)
+            result = result if isinstance(result, dict) else {"rewards": result}
+            logs = {"score": result.get("scores")} | (result.get("extra_logs") or {})
+            result = _for_each(self._entry(result, "rewards"), 1)
         count = len(batch.texts)
         if not isinstance(result, list):
             raise UserError(f"{self.name} must return a list with a reward for each completion, not {result!r:.80}.")
@@ -202,23 +210,17 @@ class Scorer:
                 score.logged[name] = value
         return scores
 
-    def _read_openrlhf(self, result: Any) -> tuple[Any, dict[str, Any]]:
-        """Its rewards, and what else it logs."""
-        if not isinstance(result, dict):
-            result = {"rewards": result}
-        if "rewards" not in result:
-            raise UserError(f'{self.name} returned a dict with no "rewards" (found: {", ".join(map(str, result))}).')
-        logs = {} if result.get("scores") is None else {"score": result["scores"]}
-        return _for_each(result["rewards"], 1), logs | (result.get("extra_logs") or {})
-
     def _one_score(self, value: Any) -> Score:
         if isinstance(value, dict):
-            if "score" not in value:
-                raise UserError(f'{self.name} returned a dict with no "score" (found: {", ".join(map(str, value))}).')
-            return Score(value["score"], parts=value)
+            return Score(self._entry(value, "score"), parts=value)
         if self.style is _trl and isinstance(value, float) and math.isnan(value):
             return Score(None)  # TRL turns None into NaN, and so treats both alike.
         return Score(value)
+
+    def _entry(self, result: dict[str, Any], key: str) -> Any:
+        if key not in result:
+            raise UserError(f'{self.name} returned a dict with no "{key}" (found: {", ".join(map(str, result))}).')
+        return result[key]
 
 
 def _for_each(values: Any, count: int) -> list[Any]:
@@ -244,9 +246,8 @@ class _Call:
         }
 
         def with_logs(result: Any) -> tuple[Any, dict[str, Any]]:
-            return _plain(result), {name: statistics.fmean(values) for name, values in metrics.items()} | _plain(
-                columns
-            )
+            means = {name: statistics.fmean(values) for name, values in metrics.items()}
+            return _plain(result), means | _plain(columns)
 
         return then(function(**self.arguments | {name: loggers[name] for name in self.loggers}), with_logs)
 
@@ -323,17 +324,11 @@ def _run_in_worker(origin: FunctionOrigin, job: FunctionJob) -> Any:
 
 # ---- The env ----
 
-_ANSWER_ARGUMENTS: dict[Any, str] = {_verl: "ground_truth", _verl_batch: "ground_truths"}
 
-
-def reward_function_env(function: Callable[..., Any] | Sequence[Callable[..., Any]]) -> type[Env]:
+def reward_function_env(function: Any) -> type[Env]:
     """An env class that scores replies with a function, or a list of them. --env-kwargs go to each that takes them."""
     functions = function if isinstance(function, list | tuple) else [function]
-    scorers = [Scorer(each) for each in functions]  # type: ignore[arg-type]
-    return _env_of_scorers(scorers)
-
-
-def _env_of_scorers(given: list[Scorer]) -> type[Env]:
+    given = [one if isinstance(one, Scorer) else Scorer(one) for one in functions]
     if not given:
         raise UserError("the list of reward functions is empty.")
 
@@ -349,16 +344,13 @@ def _env_of_scorers(given: list[Scorer]) -> type[Env]:
 
 def env_of_origins(origins: list[FunctionOrigin]) -> type[Env]:
     """The env for the functions that --env names."""
-    scorers = []
     for origin in origins:
-        function = origin.find()
-        if not callable(function) or isinstance(function, type):
+        if not callable(origin.find()) or isinstance(origin.find(), type):
             raise UserError(
-                f"{origin.source}:{origin.attribute} holds {function!r:.80}, which is not a reward function. "
+                f"{origin.source}:{origin.attribute} holds {origin.find()!r:.80}, which is not a reward function. "
                 "For a reward model, pass --reward-model."
             )
-        scorers.append(Scorer(function, origin))
-    return _env_of_scorers(scorers)
+    return reward_function_env([Scorer(origin.find(), origin) for origin in origins])
 
 
 class _RewardFunctions(Env):
@@ -367,28 +359,17 @@ class _RewardFunctions(Env):
     wants_null_cells = True
 
     def __init__(self, **options: Any) -> None:
-        unknown = [key for key in options if not self._is_used(key)]
-        if unknown:
-            names = " or ".join(scorer.name for scorer in self.scorers)
-            raise TypeError(f"{names} takes no argument {', '.join(sorted(unknown))}")
+        for key in options.keys() - {MESSAGES_SWITCH}:
+            if not any(scorer.takes(key) for scorer in self.scorers):
+                raise TypeError(f"{type(self).__name__} takes no argument {key}")
         self.options = options
 
     @classmethod
     def check(cls, task: Row, /, **options: Any) -> None:  # type: ignore[override]
         check_prompt(task, used={name for scorer in cls.scorers for name in scorer.named})
         prompt_of(task)  # This checks the images and other media too, even in a column that a function names.
-        # verl's rows may leave it empty, but a row with no such column would score 0 in silence.
-        needs_answer = any(_ANSWER_ARGUMENTS.get(scorer.style, "") in scorer.required for scorer in cls.scorers)
-        has_answer_column = any(column.partition(".")[0] in task for column in ANSWER_COLUMNS)
-        if needs_answer and not has_answer_column:
-            answer_of(task)  # It raises the error that lists the columns.
         for scorer in cls.scorers:
-            # The cells need not be copied to learn which arguments they give.
-            if missing := scorer.missing(Batch(dict.fromkeys(task) | {"prompt": "?"}, [""], [[]], options)):
-                raise UserError(
-                    f"{scorer.name} needs a column {', '.join(sorted(missing))} (found: {', '.join(task)}). "
-                    "Add the column, give the argument a default, or pass it in --env-kwargs."
-                )
+            scorer.check(task, options)
 
     @classmethod
     def check_reward_weights(cls, weights: Sequence[float]) -> None:
@@ -403,10 +384,6 @@ class _RewardFunctions(Env):
     async def step(self, reply: Reply) -> Step:
         if self.needs_group and is_stepped_by_rollout(self):
             return Step(done=True)  # `score_group` follows.
-        if any("completion_ids" in scorer.required for scorer in self.scorers):
-            raise UserError(
-                f'{type(self).__name__} needs "completion_ids", which only a rollout\'s own step() can give.'
-            )
         (step,) = await self._steps(Batch(self.task, [reply.text], None, self.options))
         if isinstance(step, BaseException):
             raise step
@@ -422,11 +399,6 @@ class _RewardFunctions(Env):
         texts = [replies[-1].text for replies in group.replies]
         ids = [episode.turns[-1].sampled_ids for episode in episodes]
         return await cls._steps(Batch(task, texts, ids, options, group))
-
-    def _is_used(self, option: str) -> bool:
-        if option == MESSAGES_SWITCH and any(scorer.style is _trl for scorer in self.scorers):
-            return True
-        return any(scorer.takes(option) for scorer in self.scorers)
 
     @classmethod
     async def _steps(cls, batch: Batch) -> list[Step | BaseException]:

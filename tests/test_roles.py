@@ -19,7 +19,7 @@ from chat_template import ChatTemplate
 from envs import AgentEnv, Env, Step
 from episode import Episode, Turn
 from update import Objective
-from verbatim.data.supervised import Conversations
+from verbatim.data.supervised import load_conversations
 from verbatim.run.metrics import is_tied, summarise
 from verbatim.user_error import UserError
 from verbatim.workers.calls import add_late_reward
@@ -179,8 +179,10 @@ def test_sft_on_a_log_takes_only_the_trained_roles_that_earned_enough(tmp_path):
     file = runs.write_jsonl(tmp_path / "log.jsonl", [json.loads(episode.to_json())])
     template = ChatTemplate(make_tokenizer())
     for min_reward, expected in [(None, "02"), (1, "0")]:
-        args = train_sft.parse(["--data", str(file), *(["--min-reward", "1"] if min_reward else [])])
-        (learned,) = Conversations(str(file), "train", args, template, 999).sample(1)
+        args = train_sft.parse(
+            ["--data", str(file), "--eval-every", "0", *(["--min-reward", "1"] if min_reward else [])]
+        )
+        (learned,) = load_conversations(args, template, 999)[0]
         assert [template.codec.decode(turn.sampled_ids[:-1]) for turn in learned.turns] == [
             f"reply {n}" for n in expected
         ]

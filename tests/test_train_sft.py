@@ -11,7 +11,6 @@ import rollout
 import train_sft
 from chat_template import ChatTemplate
 from verbatim.data.supervised import load_conversations
-from verbatim.data.tasks import load_tasks
 from verbatim.user_error import UserError
 
 
@@ -67,17 +66,11 @@ def load(model, data, *extra):
     return load_conversations(args, ChatTemplate.from_flags(args, model), 1024)
 
 
-def test_it_holds_out_the_rows_that_rl_does(tiny_model, tmp_path):
-    data = write_jsonl(tmp_path / "a.jsonl", [{"question": f"Q{n}", "answer": n} for n in range(50)])
-    tasks = load_tasks(["train", "eval"], "gsm8k", {}, str(data), None)
-    assert set(load(tiny_model(), data)[0].indices) == set(range(50)) - set(tasks["eval"].indices) != set(range(50))
-
-
 def test_a_prompts_worked_example_is_not_trained_and_tools_may_be_json_text(tiny_model, tmp_path):
     tools = '[{"name": "stock", "parameters": {"type": "object", "properties": {}}}]'
     row = {"prompt": chat("Hi", "an example", "Again"), "completion": chat("", "hello")[1], "tools": tools}
     data, _ = load(tiny_model(), write_jsonl(tmp_path / "a.jsonl", [row]), "--eval-every", 0)
-    (turn,), decode = data.sample(1)[0].turns, data.template.tokenizer.decode
+    (turn,), decode = data.sample(1)[0].turns, AutoTokenizer.from_pretrained(tiny_model()).decode
     assert decode(turn.sampled_ids) == "hello<|im_end|>" and '"stock"' in decode(turn.prompt_ids)
 
 
@@ -91,11 +84,11 @@ def test_the_episodes_of_an_evaluation_can_be_learned_from(tiny_model, tmp_path)
 @pytest.mark.parametrize(
     ("row", "extra", "expected"),
     [
-        ({"text": "a"}, [], 'a.jsonl, row 1: needs a list of "messages"'),
+        ({"text": "a"}, [], 'a.jsonl, row 1: no "prompt" column.*messages'),
         (
             {"messages": [{"role": "user", "text": "Hi"}]},
             [],
-            'row 1: a message must be a dict with "role" and "content"',
+            'row 1: .*a message needs "role" and "content"',
         ),
         ({"messages": chat("Hi", "a"), "tools": "search"}, [], 'row 1: "tools" must be a list'),
         ({"messages": chat("Hi")}, [], "row 1: it has no assistant message"),
@@ -145,7 +138,8 @@ def test_each_evaluation_set_is_reported_by_name(tiny_model, tmp_path):
 def test_a_resumed_run_keeps_its_split_when_rows_change(tiny_model, tmp_path, capsys):
     rows = numbered("Q", 20)
     data = write_jsonl(tmp_path / "a.jsonl", rows)
-    held_out = [rows[index] for index in load(tiny_model(), data)[1].indices]
+    (source,) = load(tiny_model(), data)[0].sources
+    held_out = [row for index, row in enumerate(rows) if index not in source.numbers]
     sft(tiny_model(), tmp_path / "run", data, "--eval-every", 1)
     trained = [row for row in rows if row not in held_out]
     write_jsonl(data, [*trained[:3], *held_out, {"prompt": "No reply."}])

@@ -39,7 +39,8 @@ def joined_text(messages: list[Message]) -> str:
 
 # ---- Messages as ShareGPT and older chat APIs write them, in the form that chat templates expect ----
 
-_ROLES = {
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")  # The last is Llama's name for a tool.
+_OTHER_NAMES = {
     "human": "user",
     "gpt": "assistant",
     "function": "tool",  # OpenAI's API before it had tool_calls
@@ -49,7 +50,7 @@ _ROLES = {
 }
 _SHAREGPT_ASSISTANTS = ("chatgpt", "bing", "bard", "bot", "model")
 _CALL_ROLES = ("function_call", "tool_call")  # The content of such a message is the call, as JSON.
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", *_ROLES, *_CALL_ROLES)
+_KNOWN_ROLES = (*ROLES, *_OTHER_NAMES, *_CALL_ROLES)
 
 
 def as_messages(value: Any) -> list[Message]:
@@ -65,7 +66,7 @@ def as_messages(value: Any) -> list[Message]:
     for item in value:
         message = _with_role_and_content(item)
         calls = _take_older_calls(message)
-        message["role"] = _ROLES.get(message["role"], message["role"])
+        message["role"] = _OTHER_NAMES.get(message["role"], message["role"])
         if message["role"] != "tool":
             unanswered = []
         elif unanswered:
@@ -99,11 +100,12 @@ def _with_role_and_content(item: Any) -> Message:
     if "role" not in message and "from" in message and "value" in message:
         message["role"] = _sharegpt_role(message.pop("from"))
         message["content"] = message.pop("value")
-    has_body = "content" in message or "tool_calls" in message or "function_call" in message
+    role = str(message.get("role")).strip().lower()
+    has_body = "content" in message or role == "assistant"  # The assistant's may hold only calls, or only reasoning.
     if not isinstance(message.get("role"), str) or not has_body:
         raise ValueError(f'a message needs "role" and "content", or "from" and "value" (found: {", ".join(item)})')
-    if message["role"].lower() in _KNOWN_ROLES:
-        message["role"] = message["role"].lower()
+    if role in _KNOWN_ROLES:
+        message["role"] = role
     if isinstance(message.get("content"), list):
         message["content"] = [standard_part(part) for part in message["content"]]
     return message
@@ -119,7 +121,7 @@ def standard_part(part: Any) -> Any:
 
 
 def _sharegpt_role(speaker: Any) -> str:
-    role = str(speaker).lower()
+    role = str(speaker).strip().lower()
     if role in _SHAREGPT_ASSISTANTS:
         return "assistant"
     if role not in _KNOWN_ROLES:

@@ -32,6 +32,7 @@ _HASH = re.compile(r"[0-9a-f]{32}")
 _by_hash: "weakref.WeakValueDictionary[str, Picture]" = weakref.WeakValueDictionary()
 _by_file: "weakref.WeakValueDictionary[str, Picture]" = weakref.WeakValueDictionary()  # By a digest of the file.
 _lock = threading.Lock()
+_sizes_taken: set[tuple[Any, tuple[int, int]]] = set()  # Each is a processor, and a size that it has taken.
 
 
 class Picture(str):
@@ -105,20 +106,34 @@ def as_picture(source: Any) -> Picture:
         return picture
 
 
-def check_image(source: Any) -> str:
-    """A digest of a readable image, equal for equal files. It is quicker than `as_picture`, for rows at start-up."""
+def check_image(source: Any, processor: Any = None) -> str:
+    """A digest of an image that can be read and that the model's `processor` takes, equal for equal files.
+
+    It is quicker than `as_picture`, for rows at start-up. A processor refuses by size, so it tries each size once.
+    """
     source = getattr(source, "stored_bytes", source)
     if isinstance(source, Image.Image | Picture):
-        return str(as_picture(source))
+        picture = as_picture(source)
+        size, digest = _opened(picture.data).size, str(picture)
+    else:
+        size, digest = _check_file(source)
+    if processor and (processor, size) not in _sizes_taken:
+        processor.expansion(as_picture(source))
+        _sizes_taken.add((processor, size))
+    return digest
+
+
+def _check_file(source: Any) -> tuple[tuple[int, int], str]:
     with _naming(source):
         data = _file_bytes(source)
         image = _opened(data)
+        size = image.size
         if image.format == "PNG":
             image.verify()
         else:
             image.draft("RGB", (1, 1))  # A JPEG is then decoded at an eighth of its size.
             image.load()
-        return hashlib.sha256(data).hexdigest()
+        return size, hashlib.sha256(data).hexdigest()
 
 
 def lazily_opened(data: bytes) -> Any:

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import runs
@@ -16,7 +15,8 @@ from toy_agents import Planner
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import envs
-from verbatim.data.supervised import Conversations
+import train_sft
+from verbatim.data.supervised import load_conversations
 from verbatim.sampling.reward_model import RewardModel
 
 pytestmark = pytest.mark.slow
@@ -64,8 +64,8 @@ def test_sft_and_the_reward_model_read_each_calls_own_context(tmp_path):
     (episode,) = play_agents(Planner, max_turns=5)
     (tmp_path / "step-000001.jsonl").write_text(episode.to_json() + "\n")
     for train_on, expected in (("all", episode.turns), ("last", episode.turns[-1:])):
-        flags = SimpleNamespace(train_on=train_on, min_reward=None, skip_bad_rows=False)
-        (trained,) = Conversations(str(tmp_path), "train", flags, TEMPLATE, 4096).sample(1)
+        flags = train_sft.parse(["--data", str(tmp_path), "--eval-every", "0", "--train-on", train_on])
+        (trained,) = load_conversations(flags, TEMPLATE, 4096)[0]
         pairs = [sorted((turn.prompt_ids, turn.sampled_ids) for turn in turns) for turns in (trained.turns, expected)]
         assert pairs[0] == pairs[1]
 

@@ -1,22 +1,26 @@
 """Data files, as other trainers write them and as people save them."""
 
+import copy
 import json
 import os
+import pickle
 import tracemalloc
 
 import datasets
 import pytest
 import runs
 from runs import train, write_jsonl
+from scripted import play
 
 from verbatim.data import files
 from verbatim.data.files import Rows
 from verbatim.data.tasks import batch_positions, load_tasks
 from verbatim.user_error import UserError
 
-ROWS = [{"question": "Agent, number?", "answer": "007"}, {"question": 'Say "é"\ntwice', "answer": "1,200"}]
-CSV = 'question,answer\n"Agent, number?",007\n"Say ""é""\ntwice","1,200"\n'
-SEMICOLONS = 'Question;ANSWER\nAgent, number?;007\n"Say ""é""\ntwice";1,200\n'
+ROWS = [{"question": "Agent, number?", "answer": "007"}, {"question": 'Say "é"\ntwice', "answer": "1, 2"}]
+CSV = 'question,answer\n"Agent, number?",007\n"Say ""é""\ntwice","1, 2"\n'
+SEMICOLONS = 'question;answer\nAgent, number?;007\n"Say ""é""\ntwice";1, 2\n'
+HEADER, FIRST, SECOND = CSV.split("\n", 2)
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 ASK = [{"role": "user", "content": "What is 9 + 9?"}]
 LAYOUTS = {
@@ -45,6 +49,13 @@ def write_parquet(path, rows):
         ("semicolons.csv", SEMICOLONS.encode()),
         ("title.csv", f"My tasks;\n;\n{SEMICOLONS};\n\n".encode()),
         ("plain_title.csv", f"Exported on Monday, by me\n\n{CSV}".encode()),
+        ("title_as_wide.csv", f"Tasks, March\n{CSV}".encode()),
+        ("title_of_two_cells.csv", f"Tasks,March\n{CSV}".encode()),
+        ("title_that_is_a_name.csv", f"Problem\nMarch, 2024, final\n{CSV}".encode()),
+        ("title_with_other_delimiter.csv", f"sep=;\nTasks, March\n{SEMICOLONS}".encode()),
+        ("repeated_header.csv", f"{HEADER}\n{FIRST}\n Question,ANSWER,\n{SECOND}{HEADER}".encode()),
+        ("joined.csv", f"Tasks, March\n{HEADER}\n{FIRST}\n\ufeffTasks, April\n{HEADER}\n{SECOND}".encode("utf-8-sig")),
+        ("joined.jsonl", JSONL.replace("\n{", "\n\ufeff{").encode("utf-8-sig")),
         ("tabs.tsv", SEMICOLONS.replace(";", "\t").encode("utf-16")),
         ("clean.jsonl", JSONL.encode()),
         ("windows.jsonl", f"\n{JSONL}\n".replace("\n", "\r\n\r\n").encode("utf-8-sig")),
@@ -64,8 +75,13 @@ def test_files_as_people_save_them_give_the_same_tasks(name, content, tmp_path):
         (
             "a.jsonl",
             b'{"question": "?", "answer": 1}\n\n{"question": "?", "result": 1}',
-            'a.jsonl, row 3: no "answer" column.*question, result',
+            'a.jsonl, row 3: its "answer" is empty.*question, result',
         ),
+        ("a.jsonl", b'{"question": "?", "result": 1}', 'row 1: no "answer" column.*question, result'),
+        ("a.csv", b"question;answer\nA;1,250\n", "row 2: .*decimal comma. Write 1.2500 if it is, and 1250 if not"),
+        ("a.tsv", b"question\tAnswer\nA\t-$1,250\n", "row 2: .*decimal comma"),
+        ("a.csv", b"question,answer\nA,1\nanswer,question\n2,B\n", "row 3: .*another order"),
+        ("a.csv", b"question,answer,Answer\nA,1,2\n", 'two columns are named "answer"'),
         ("a.jsonl", b'{"question": "?", "answer": 1}\n{"question": ', "a.jsonl, row 2: not valid JSON"),
         ("a.jsonl", b'{"question": "?", "answer": "some"}', "row 1: the answer must be a number"),
         ("a.jsonl", b'{"prompt": [1], "answer": 1}', 'row 1: the "prompt" column must hold'),
@@ -161,10 +177,27 @@ def test_a_delimiter_at_the_end_of_each_row_is_no_split_cell(tmp_path):
     assert [row["answer"] for _, row in files.read_rows(tmp_path / "a.csv")] == ["1", "2"]
 
 
-def test_thousands_in_a_file_with_semicolons_get_one_warning(tmp_path, capsys):
-    (tmp_path / "a.csv").write_text("question;answer\nA;1,250\nB;2,500\n")
-    assert len(list(files.read_rows(tmp_path / "a.csv"))) == 2
-    assert capsys.readouterr().err.count("is read as 1250") == 1
+@pytest.mark.parametrize("text", ['question,answer\nA,"1,250"\n', "question;answer\nA;1,250,000\n"])
+def test_commas_that_can_only_separate_thousands_are_kept(text, tmp_path):
+    (tmp_path / "a.csv").write_text(text)
+    ((_, row),) = files.read_rows(tmp_path / "a.csv")
+    assert row["answer"] in ("1,250", "1,250,000")
+
+
+@pytest.mark.parametrize("title", ["", "Words\n", "Words,\n,\n", "Words, March\n"])
+def test_a_header_of_unknown_names_is_found_under_a_title(title, tmp_path):
+    (tmp_path / "a.csv").write_text(f"{title}given,wanted\ncat,tac\ngiven,wanted\ndog,god\n")
+    rows = [row for _, row in files.read_rows(tmp_path / "a.csv")]
+    assert rows == [{"given": "cat", "wanted": "tac"}, {"given": "dog", "wanted": "god"}]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_row_keeps_the_files_spelling_and_answers_to_lower_case(name, tmp_path):
+    (tmp_path / "a.csv").write_text("Secret Word\ncat\n")
+    write_jsonl(tmp_path / "a.jsonl", [{"Secret Word": "cat"}])
+    row = pickle.loads(pickle.dumps(copy.deepcopy(Rows(str(tmp_path / name))[0])))
+    assert row == {"Secret Word": "cat"} and "secret word" in row and "hint" not in row
+    assert (row["secret word"], row.get("secret word"), row.get("hint", 3)) == ("cat", "cat", 3)
 
 
 def test_a_data_set_is_named_with_its_config_and_split(tmp_path):
@@ -179,19 +212,11 @@ def test_a_data_set_is_named_with_its_config_and_split(tmp_path):
         Rows(f"{tmp_path}:other")
 
 
-def test_held_out_prompts_are_never_trained_on_even_where_rows_repeat(tmp_path):
-    file = write_jsonl(tmp_path / "a.jsonl", [{"question": f"q{n % 50}", "answer": n} for n in range(150)])
-    tasks = load_tasks(["train", "eval"], "gsm8k", {}, str(file), None)
-    seen, held_out = ({task.row["question"] for task in tasks[split].sample(-1)} for split in ("train", "eval"))
-    assert (len(seen), len(held_out)) == (45, 5) and not seen & held_out
-
-
 def test_each_epoch_has_every_task_once_in_a_new_order():
     positions = [position for step in range(1, 6) for position in batch_positions(10, 0, step, 4)]
     assert sorted(positions[:10]) == sorted(positions[10:]) == list(range(10)) and positions[:10] != positions[10:]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "suffix"),
     [
@@ -201,16 +226,15 @@ def test_each_epoch_has_every_task_once_in_a_new_order():
         *(("trl_string", s) for s in ("json", "csv", "tsv")),
     ],
 )
-def test_each_format_completes_a_training_step(layout, suffix, tiny_model, tmp_path):
+def test_each_format_gives_a_task_that_can_be_won(layout, suffix, tmp_path):
     file, table = tmp_path / f"rows.{suffix}", datasets.Dataset.from_list([LAYOUTS[layout]] * 2)
     if suffix in ("csv", "tsv"):
         table.to_csv(file, sep="," if suffix == "csv" else "\t")
     else:
         table.to_parquet(file) if suffix == "parquet" else table.to_json(file, lines=suffix == "jsonl")
-    env = ["--env", "gsm8k"] if layout.startswith("trl") else []
-    (row,) = train(tiny_model(), tmp_path / "run", "--data", file, *env, "--steps", 1, env=None)
-    assert row["episode/trained"] == 8 and "env/gsm8k/correct" in row
-    assert runs.episodes(tmp_path / "run", 1)[0].messages[:1] == ASK
+    task = load_tasks(["train"], "gsm8k" if layout.startswith("trl") else None, {}, str(file), None)["train"][1]
+    episode = play(task.make_env(), ["#### 18"], row=task.row)
+    assert (task.env_name, episode.messages[:1], episode.reward) == ("gsm8k", ASK, 1)
 
 
 def test_rows_can_name_different_envs(tiny_model, tmp_path):
@@ -221,7 +245,7 @@ def test_rows_can_name_different_envs(tiny_model, tmp_path):
     ]
     file = write_jsonl(tmp_path / "rows.jsonl", rows)
     options = ["--data", file, "--eval-data", file, "--eval-every", 1, "--prompts-per-step", 3, "--steps", 1]
-    last = train(tiny_model(), tmp_path / "run", *options, env=None)[-1]
+    last = train(tiny_model(), tmp_path / "run", *options, "--allow-envs", runs.TOYS, env=None)[-1]
     assert {"env/gsm8k/correct", "env/multiply/solved", "eval/env/multiply/reward"} <= last.keys()
     assert last["env/Tied/reward"] == last["eval/env/Tied/reward"] == pytest.approx(0.2)
 

@@ -3,6 +3,7 @@
 import json
 
 import datasets
+import pandas
 import pytest
 from runs import write_jsonl
 
@@ -10,8 +11,8 @@ from envs import Reply
 from envs.gsm8k import Gsm8k
 from envs.math_answer import Math
 from verbatim.data.files import Rows
-from verbatim.data.rows import answer_of, check_prompt, checking_images, conversation_of, prompt_identity, prompt_of
-from verbatim.data.tasks import load_tasks
+from verbatim.data.rows import answer_of, check_prompt, checking_images, prompt_identity, prompt_of, read_row
+from verbatim.data.tasks import DataOptions, load_tasks
 from verbatim.messages import as_messages
 from verbatim.user_error import UserError
 
@@ -47,6 +48,8 @@ VERL_TOOL_ROW = {
         ({"conversations": SHAREGPT, "system": "Be brief."}, [SYSTEM, ASK]),
         ({"instruction": "Add.", "input": "6, 7", "output": "13"}, [{"role": "user", "content": "Add.\n\n6, 7"}]),
         ({"instruction": "6 * 7?", "input": "", "history": [["6 * 7?", "42"]]}, [ASK, ANSWER, ASK]),
+        ({"prompt": [ASK], "question": "6  *\n7?", "input": "", "choices": {"text": [6, "7"]}, "context": None}, [ASK]),
+        ({"messages": [{"role": " User\n", "content": "6 * 7?"}, ANSWER | {"role": "assistant "}]}, [ASK]),
         ({"QUESTION": "6 * 7?"}, [{"role": "user", "content": "6 * 7?\nThink."}]),
     ],
 )
@@ -70,6 +73,17 @@ def test_what_bears_on_the_prompt_is_shown(row, expected):
         ({"prompt": [ASK, PREFILL], "prefill": "So"}, '"prefill" column differs'),
         ({"choices": ["41", "42"]}, '"choices"'),
         ({"context": "A week has seven days."}, '"context"'),
+        ({"prompt": "6 * 7?", "Context": "A week has seven days."}, '"context" column would not be shown'),
+        ({"prompt": [ASK], "choices": {"text": ["41", "42"]}}, '"choices"'),
+        ({"input": "In base 8."}, '"input"'),
+        ({"prompt": "6 * 7?", "input": "In base 8."}, '"input"'),
+        ({"prompt": "6 * 7?", "history": [["Use base 8.", "I will."]]}, '"history"'),
+        ({"prompt": "Solve this."}, '"question" column would not be shown with the "prompt"'),
+        ({"prompt": [ASK | {"content": None}]}, "the user has no text"),
+        ({"question": " "}, "the user has no text"),
+        ({"prompt": [ASK, ANSWER | {"role": "asistant"}, ASK]}, "role 'asistant'"),
+        ({"answer": "", "label": "3"}, '"answer" is empty'),
+        ({"answer": float("nan"), "label": "3"}, '"answer" is empty'),
         ({"question": "Total"}, "row of totals"),
         ({"answer": "12.345,75"}, "local format"),
         ({"answer": "7-"}, "local format"),
@@ -87,7 +101,7 @@ def test_what_cannot_be_used_is_refused_by_name(env, columns, named):
     ("columns", "place"),
     [
         ({"prompt": [{"role": "user", "content": "<image>How many sides?"}], "images": ["a.png"]}, '"images" column'),
-        ({"Image": "square.png"}, '"Image" column'),
+        ({"Image": "square.png"}, '"image" column'),
         ({"prompt": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]}, "message"),
     ],
 )
@@ -98,6 +112,30 @@ def test_an_image_for_a_text_model_is_refused_by_its_place(env, columns, place):
 
     with checking_images(refuse), pytest.raises(UserError, match=f"{place} holds an image, but the model takes only"):
         env.check({"question": "6 * 7?", "answer": "42", **columns})
+
+
+@pytest.mark.parametrize("row", [{"messages": [ASK, ANSWER]}, {"instruction": "6 * 7?", "output": "42"}])
+def test_choices_beside_any_form_of_prompt_are_refused(row):
+    with pytest.raises(ValueError, match='"options" column would not be shown'):
+        check_prompt(row | {"options": ["41", "42"]})
+    check_prompt(row | {"Options": ["41", "42"]}, used=["options"])
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize(("column", "later"), [("answer", "label"), ("prompt", "question")])
+def test_a_column_is_chosen_once_for_a_file(column, later, suffix, tmp_path):
+    """The first row lacks the column, and has a later one that would do."""
+    full = {"prompt": "1?", "question": "1?", "answer": "1", "label": "0"}
+    rows = [{name: value for name, value in full.items() if name != column}, full]
+    file = tmp_path / f"a.{suffix}"
+    if suffix == "jsonl":
+        write_jsonl(file, rows)
+    else:
+        getattr(pandas.DataFrame(rows), f"to_{suffix}")(file, index=False)
+    with pytest.raises(UserError, match=f'row [12]: its "{column}" is empty .*{later}'):
+        load_tasks(["train"], "gsm8k", {}, str(file), None)
+    (task,) = load_tasks(["train"], "gsm8k", {}, str(file), None, DataOptions(skip_bad_rows=True))["train"]
+    assert task.row == full
 
 
 def test_verl_tool_rows_are_not_played_without_tools(tmp_path):
@@ -136,8 +174,8 @@ def test_older_tool_calls_become_standard_ones(older):
 
 def test_a_conversation_keeps_its_masks_and_its_system_column():
     assert as_messages([SHAREGPT[1] | {"weight": 0}]) == [ANSWER | {"weight": 0}]
-    assert conversation_of({"system": "Be brief.", "instruction": "6 * 7?", "output": "42"}) == [SYSTEM, ASK, ANSWER]
-    assert conversation_of({"prompt": "6 * 7?"}) is None
+    reading = read_row({"system": "Be brief.", "conversations": SHAREGPT})
+    assert (reading.prompt, reading.reply, reading.text) == ([SYSTEM, ASK], [ANSWER], None)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,14 @@
 """What SFT shows and trains, for each form of row."""
 
 import json
+import re
 
 import pytest
 from openings import OPENING
 from runs import write_jsonl
 from templates_at_hand import NAMES, encode
 from templates_at_hand import load as shipped
-from tiny import make_tokenizer
+from tiny import ROOT, make_tokenizer
 
 import train_sft
 from chat_template import ChatTemplate
@@ -88,8 +89,24 @@ def test_the_last_message_that_is_not_masked_counts_as_last(turns):
         (retry({}, {}, images=["a.png"]), '"images"'),
         (retry({}, {}, chat_template_kwargs={"enable_thinking": False}), '"chat_template_kwargs"'),
         ({"messages": [user("Q", train=True), assistant("42")]}, "train a user message"),
-        ({"prompt": "Q", "completion": "42", "Image": "a.png"}, '"Image"'),
+        ({"prompt": "Q", "completion": "42", "Image": "a.png"}, '"image"'),
         ({"prompt": "Q", "completion": "41", "label": False}, '"label"'),
+        *(
+            ({"prompt": "Q", "completion": "41", "Label": label}, '"label"')
+            for label in ("False", " FALSE", 0, "0", 0.0)
+        ),
+        (retry({}, {}, label="no"), '"label"'),
+        ({"messages": [user(None), assistant("42")]}, "the user has no text"),
+        ({"conversations": [{"from": "human", "value": ""}, {"from": "gpt", "value": "42"}]}, "the user has no text"),
+        ({"instruction": "Q", "history": [[None, "41"]], "output": "42"}, "the user has no text"),
+        ({"messages": [user("Q"), assistant(None)]}, "the assistant has no text"),
+        ({"messages": [user("Q"), assistant(" ")]}, "would be trained is empty"),
+        (retry({"role": "AI"}, {}), "role 'AI'"),
+        (retry({}, {}, context="A passage."), '"context"'),
+        ({"prompt": "Q", "input": "6, 7", "completion": "42"}, '"input"'),
+        ({"prompt": "Q", "completion": "", "answer": "42"}, '"completion" is empty'),
+        ({"prompt": "Q", "completion": float("nan")}, '"completion" is empty'),
+        ({"instruction": "Q", "history": [["Q", "41"]], "output": ""}, '"output" is empty'),
         ({"question": "Q", "context": "A passage.", "answer": "42"}, '"context"'),
         ({"prompt": ASKED, "completion": "42"}, "--raw-prompts"),
     ],
@@ -107,6 +124,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(row, expected, turns):
         {"Prompt": "Q", "Completion": "42"},
         {"MESSAGES": [{"Role": "User", "Content": "Q"}, {"Role": "Assistant", "Content": "42"}]},
         {"messages": [user("Q")], "response": "42"},
+        {"messages": [user("Q", role=" user"), assistant("42", role="assistant ")], "prompt": "Q", "label": "True"},
     ],
 )
 def test_each_form_of_row_gives_the_same_turn_after_its_system_column(row, turns):
@@ -280,13 +298,26 @@ def test_a_huge_prompt_is_left_out_without_being_rendered(turns, monkeypatch):
         turns({"prompt": "word " * 200_000, "completion": "No."})
 
 
-def test_a_question_that_one_source_holds_out_is_trained_in_no_other_form(tmp_path):
-    questions = [f"What is {number}?" for number in range(100)]
-    strings = write_jsonl(tmp_path / "a.jsonl", [{"prompt": one, "completion": "A"} for one in questions])
-    chats = write_jsonl(tmp_path / "b.jsonl", [{"messages": [user(one), assistant("B")]} for one in questions])
-    args = train_sft.parse(["--data", str(strings), str(chats), "--eval-every", "1"])
-    data, evaluated = load_conversations(args, CHATML, 4096)
-    trained = {questions[index] for one in data.sets.values() for index in one.indices}
-    shown = "".join(CHATML.codec.decode(one.turns[0].prompt_ids) for episodes in evaluated.values() for one in episodes)
-    held_out = {question for question in questions if question in shown}
-    assert held_out and len(trained) + len(held_out) == 100
+def test_a_row_that_only_a_whole_render_refuses_is_skipped_on_request(tmp_path):
+    template = custom("{{ raise_exception('No cats.') if m.content == 'cat' else m.content }}")
+    data = str(write_jsonl(tmp_path / "a.jsonl", [{"prompt": word, "completion": "A"} for word in ("dog", "cat")]))
+
+    def step(*flags):
+        args = train_sft.parse(["--data", data, "--eval-every", "0", *flags])
+        return load_conversations(args, template, 4096)[0].batch(0, 1, 2)
+
+    with pytest.raises(UserError, match="row 2: .*No cats.*--skip-bad-rows"):
+        step()
+    assert len(step("--skip-bad-rows")) == 1
+
+
+def test_the_manuals_row_with_tools_trains_the_call_and_the_answer(turns, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "sft.md").read_text(), re.DOTALL)
+    exec(code, {})
+    (prompt, call), (later_prompt, answer) = turns(
+        json.loads((tmp_path / "shop.jsonl").read_text()), shipped("qwen2_5")
+    )
+    assert "How many of an item" in prompt and "<tool_response>\n7\n" in later_prompt
+    assert call == '<tool_call>\n{"name": "stock", "arguments": {"item": "pears"}}\n</tool_call><|im_end|>'
+    assert answer == "There are 7 pears.<|im_end|>"

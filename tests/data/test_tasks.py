@@ -1,6 +1,7 @@
-"""Several sources, the held-out split, unusable rows, and what episodes record of their tasks."""
+"""Several sources, the env of a row, unusable rows, and what episodes record of their tasks."""
 
 import json
+import sys
 from collections import Counter
 
 import numpy as np
@@ -12,7 +13,6 @@ from runs import episodes, train, write_jsonl
 
 import envs
 import rollout
-from verbatim.data.split import DataRecord
 from verbatim.data.tasks import DataOptions, Task, content_hash, env_of, load_tasks, mixed_positions, set_names
 from verbatim.user_error import UserError
 
@@ -75,30 +75,7 @@ def test_a_repeated_flag_overrides_with_a_note(capsys):
         runs.train_grpo.parse("--data a.csv b.csv --data-weights 1".split())
 
 
-def test_a_prompt_that_one_source_holds_out_is_trained_in_none(tiny_model, tmp_path):
-    few, many = (write_jsonl(tmp_path / f"{n}.jsonl", [{"text": str(i)} for i in range(n)]) for n in (10, 40))
-    options = ["--data", few, many, "--eval-every", 1, "--steps", 1, "--prompts-per-step", 50, "--group-size", 2]
-    train(tiny_model(), tmp_path / "run", *options, "--max-turns", 1, "--max-turn-tokens", 1)
-    trained, held_out = set(played(tmp_path / "run", 1)), set(played(tmp_path / "run", 0, "eval"))
-    assert not trained & held_out and len(trained | held_out) == 40
-
-
 WHOLE_FILE = ["--eval-every", 1, "--prompts-per-step", 120, "--group-size", 2, "--max-turns", 1, "--max-turn-tokens", 1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("change", ["removed", "added"])
-def test_a_run_keeps_its_split_when_the_file_changes(change, tiny_model, tmp_path, capsys):
-    out, data = tmp_path / "run", texts(tmp_path, "row", range(40))
-    train(tiny_model(), out, "--data", data, *WHOLE_FILE, "--steps", 1)
-    held_out = played(out, 0, "eval")
-    assert len(held_out) == 4 and "has changed" not in capsys.readouterr().out
-    trained = [number for number in range(40) if f"row {number}" not in held_out]
-    numbers = sorted(set(range(40)) - set(trained[:12])) if change == "removed" else range(60)
-    train(tiny_model(), out, "--data", texts(tmp_path, "row", numbers), *WHOLE_FILE, "--steps", 2)
-    assert played(out, 2, "eval") == held_out
-    assert set(played(out, 2)) == {f"row {number}" for number in numbers} - set(held_out)
-    assert f"It has {len(numbers)} rows, and had 40" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -173,57 +150,6 @@ def test_a_reply_goes_on_from_a_prefill(extra, tiny_model, tmp_path):
     assert [message["role"] for message in episode.messages] == ["user", "assistant"] * 2
 
 
-def asked(question, system=None):
-    return [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": question}]
-
-
-def split_of(tmp_path, record, **sources):
-    """The numbers of the rows that are trained and held out, where each source is a list of rows."""
-    files = [str(write_jsonl(tmp_path / f"{name}.jsonl", rows)) for name, rows in sources.items()]
-    tasks = load_tasks(["train", "eval"], "prompts", {}, files, None, DataOptions(record=record))
-    return [{tasks[split][place].row["n"] for place in range(len(tasks[split]))} for split in ("train", "eval")]
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        lambda text: {"prompt": asked(text)},
-        lambda text: {"messages": [*asked(f"{text}\n", "Be brief."), {"role": "assistant", "content": "4"}]},
-        lambda text: {"conversations": [{"from": "human", "value": text}]},
-        lambda text: {"prompt": asked([{"type": "text", "text": text}])},
-    ],
-)
-def test_a_question_lies_on_one_side_in_whatever_form(form, tmp_path):
-    strings = [{"question": f"{n}?", "n": n} for n in range(100)]
-    trained, held_out = split_of(tmp_path, DataRecord(), a=strings, b=[form(f"{n}?") | {"n": n} for n in range(100)])
-    assert not trained & held_out and len(trained | held_out) == 100 and 10 <= len(held_out) <= 20
-
-
-def test_tasks_that_differ_only_in_their_system_message_are_still_split(tmp_path):
-    rows = [{"prompt": asked("Begin.", f"You are number {n}."), "n": n} for n in range(40)]
-    assert [len(side) for side in split_of(tmp_path, DataRecord(), a=rows)] == [36, 4]
-
-
-def test_a_run_of_the_second_release_keeps_its_split(tmp_path):
-    strings = [{"question": f"{n}?", "n": n} for n in range(20)]
-    saved = {"split_by": "prompt", "held_out": f"{content_hash('3?'):016x} {content_hash(asked('5?')):016x}"}
-    messages = [{"prompt": asked(f"{n}?"), "n": n} for n in range(20)]
-    assert split_of(tmp_path, DataRecord(saved), a=strings, b=messages) == [set(range(20)), {3, 5}]
-
-
-@pytest.mark.slow
-def test_no_change_of_sources_moves_a_question_to_the_other_side(tiny_model, tmp_path):
-    out = tmp_path / "run"
-    first = texts(tmp_path, "row", range(40))
-    train(tiny_model(), out, "--data", first, *WHOLE_FILE, "--steps", 1)
-    trained, held_out = set(played(out, 1)), set(played(out, 0, "eval"))
-    later = write_jsonl(tmp_path / "later.jsonl", [{"text": text} for text in [*trained, *map(str, range(20))]])
-    train(tiny_model(), out, "--data", later, *WHOLE_FILE, "--steps", 2, "--allow-changes")
-    assert len(played(out, 2, "eval")) == 2 and not trained & set(played(out, 2, "eval"))
-    train(tiny_model(), out, "--data", first, "--eval-data", later, *WHOLE_FILE, "--steps", 3, "--allow-changes")
-    assert set(played(out, 3)) == trained and len(held_out) == 4
-
-
 @pytest.mark.parametrize(("counts", "size"), [([12], 3), ([8, 4], 3), ([7], 2)])
 def test_refills_draw_no_task_twice_while_others_are_left(counts, size):
     for step in (1, 2, 3):
@@ -231,15 +157,42 @@ def test_refills_draw_no_task_twice_while_others_are_left(counts, size):
         assert max(Counter(sum(draws, [])).values()) == 1
 
 
-@pytest.mark.parametrize("source", ["lighteval/MATH", "math_dapo", "AIME2024", "MetaMathQA", "hendrycks-math500"])
-def test_a_data_source_picks_the_math_env_by_a_whole_word(source):
-    assert env_of({"data_source": source}) == "math"
+@pytest.mark.parametrize(
+    ("source", "env"),
+    [("openai/gsm8k", "gsm8k"), ("lighteval/MATH", "math"), ("math_dapo", "math"), ("AIME2024", "math")],
+)
+def test_a_known_data_source_picks_its_env(source, env):
+    assert env_of({"data_source": source}) == env
 
 
-@pytest.mark.parametrize("source", ["claimed_facts", "aftermath_reports", "Mathilda"])
-def test_a_data_source_that_only_contains_such_a_word_picks_none(source):
-    with pytest.raises(ValueError, match="names no env"):
+@pytest.mark.parametrize("source", ["math_code_tests", "gsm8k_code", "my/gsm8k", "aime_proofs", "MetaMathQA"])
+def test_any_other_data_source_is_refused(source):
+    with pytest.raises(ValueError, match=f"{source}.*--env"):
         env_of({"data_source": source})
+
+
+@pytest.mark.parametrize("name", ["theirs.py", "./theirs.py", "theirs"])
+def test_a_row_runs_no_file_that_the_command_line_does_not_name(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    env_class = f"Theirs{len(name)}"  # Envs are cached by their names.
+    (tmp_path / "theirs.py").write_text(f"from envs import Env\nopen('ran', 'w').close()\nclass {env_class}(Env): ...")
+    data = str(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "?", "Env Class": f"{name}:{env_class}"}]))
+    for options in (DataOptions(), DataOptions(allowed_envs=["mine.py"], skip_bad_rows=True, needs_reward=False)):
+        with pytest.raises(UserError, match='row 1: its "env_class" would run .*theirs.*--allow-envs'):
+            load_tasks(["train"], None, {}, data, None, options)
+    assert load_tasks(["train"], "prompts", {}, data, None)["train"][0].env_name == "prompts"
+    assert not (tmp_path / "ran").exists()
+
+    allowed = [str(tmp_path / "theirs.py"), "theirs"]
+    (task,) = load_tasks(["train"], None, {}, data, None, DataOptions(allowed_envs=allowed))["train"]
+    assert task.env_name == env_class and (tmp_path / "ran").exists()
+
+
+def test_a_row_names_only_those_of_skyrls_envs_that_run_no_code():
+    assert env_of({"env_class": "gsm8k_multi_turn"}) == "skyrl_gym"
+    with pytest.raises(ValueError, match="'lcb'.*--env skyrl_gym"):
+        env_of({"env_class": "lcb"})
 
 
 def test_unchanged_rows_are_checked_once_and_any_change_has_them_checked_again(tmp_path, monkeypatch):
@@ -262,7 +215,7 @@ def test_unchanged_rows_are_checked_once_and_any_change_has_them_checked_again(t
         checks.clear()
         options = DataOptions(skip_bad_rows=True, check_settings=[])
         tasks = load_tasks(["train", "eval"], f"{code}:Counted", kwargs, str(data), None, options)
-        return len(checks), tasks["train"].indices.tolist(), options.record.as_json(), options.record.notes
+        return len(checks), tasks["train"].sources[0].numbers.tolist(), options.record.as_json(), options.record.notes
 
     count, *first = read()
     assert count == 1000 and "skipped 1 of 1,000" in first[-1][0]

@@ -16,7 +16,7 @@ import envs
 from chat_template import ChatTemplate
 from envs import Env, Reply, ToolEnv
 from envs.reward_function import reward_function_env
-from verbatim.data.tasks import TaskSet, content_hash, load_tasks
+from verbatim.data.tasks import Task, content_hash, load_tasks
 from verbatim.loading import import_source
 from verbatim.user_error import UserError
 
@@ -49,7 +49,7 @@ def play_groups(tasks, replies):
 
 
 def play_rows(env, rows, replies, **options):
-    return play_groups(TaskSet(rows, env, options).sample(-1), replies)
+    return play_groups([Task(env, partial(envs.load(env), **options), row, options) for row in rows], replies)
 
 
 def rewards(episodes):
@@ -212,6 +212,36 @@ def test_null_cells_arrive_as_none(write, tmp_path, suffix):
     env = write("def reward(completions, hint): return [float(each is None) for each in hint]")
     tasks = load_tasks(["train"], env, {}, str(path), None)["train"]
     assert rewards(play_groups(tasks.sample(-1), ["ok"])) == [0, 1]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_columns_arrive_under_the_files_spelling_and_prompts_have_their_system_message(write, tmp_path, suffix):
+    row = {"Prompt": "2 + 2?", "System": "Be brief.", "Level": "3", "Final Answer": "4", "Choices": "4 or 5"}
+    write_jsonl(tmp_path / "rows.jsonl", [row])
+    (tmp_path / "rows.csv").write_text(f"{','.join(row)}\n{','.join(row.values())}\n")
+    env = write("""
+        seen = {}
+        def reward(prompts, completions, final_answer, choices, **columns):
+            seen.update(columns, prompts=prompts)
+            return [float(text == answer) for text, answer in zip(completions, final_answer)]
+    """)
+    tasks = load_tasks(["train"], env, {}, str(tmp_path / f"rows.{suffix}"), None)["train"]
+    assert rewards(play_groups(tasks.sample(-1), ["4", "5"])) == [1, 0]
+    seen = module_of(env).seen
+    assert seen["prompts"] == ["Be brief.\n\n2 + 2?"] * 2 and seen["Level"] == ["3", "3"] and "level" not in seen
+
+    play_rows(env, [row], ["4"], as_messages=True)
+    assert seen["prompts"] == [[{"role": "system", "content": "Be brief."}, *ASK]]
+
+
+def test_an_empty_answer_is_refused_unless_it_is_verls_own():
+    env = reward_function_env(lambda solution_str, ground_truth: 1)
+    with pytest.raises(ValueError, match='"answer" is empty'):
+        env.check({"prompt": "?", "answer": None, "label": "3"})
+    with pytest.raises(ValueError, match='"label" is empty'):
+        reward_function_env(lambda queries, labels: [1]).check({"prompt": "?", "answer": "3", "label": None})
+    env.check({"prompt": "?", "reward_model": {"ground_truth": ""}})
+    reward_function_env(lambda solution_str: 1).check({"prompt": "?", "answer": None})
 
 
 def test_an_env_that_a_program_or_another_env_steps_gives_its_reward_at_once():

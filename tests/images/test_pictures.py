@@ -20,6 +20,7 @@ from verbatim.data.rows import prompt_of
 from verbatim.data.tasks import DataOptions, load_tasks
 from verbatim.pictures import as_picture
 from verbatim.user_error import UserError
+from verbatim.vision import load_processor
 
 A, B = noise(1), noise(2)
 
@@ -105,6 +106,19 @@ def test_a_rows_images_go_to_their_marks_from_paths_beside_the_file(row, expecte
     (message,) = prompt_of(pickle.loads(pickle.dumps(task.row)))
     shown = [part.get("text") or as_picture(image_part(part)["image"]) for part in message["content"]]
     assert shown == [part if isinstance(part, str) else as_picture(part) for part in expected]
+
+
+def test_an_image_that_the_processor_refuses_is_found_at_start_up(vision_model, tmp_path):
+    A.save(tmp_path / "good.png")
+    noise(0, (900, 4)).save(tmp_path / "strip.png")
+    rows = [{"prompt": "Q", "image": name, "answer": 1} for name in ("good.png", "strip.png")]
+    file = str(write_jsonl(tmp_path / "rows.jsonl", rows))
+    options = DataOptions(check_takes_images=lambda: load_processor(vision_model("qwen2_vl"), {}))
+    with pytest.raises(UserError, match="row 2: the model's processor refuses .*aspect ratio"):
+        load_tasks(["train"], "gsm8k", {}, file, None, options)
+    options.skip_bad_rows = True
+    (task,) = load_tasks(["train"], "gsm8k", {}, file, None, options)["train"]
+    assert task.row["image"] == "good.png"
 
 
 def test_marks_and_images_must_be_equally_many():

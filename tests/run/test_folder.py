@@ -96,7 +96,7 @@ def test_they_also_hold_when_it_moves_at_import_and_so_do_its_own(main, tiny_mod
     options += "--engine transformers --dtype float32 --max-turns 1 --max-turn-tokens 2".split()
     if main is not rollout.main:
         options += ["--steps", 1, "--prompts-per-step", 1]
-    runs.call(main, options)
+    runs.call(main, [*options, "--allow-envs", *files])
     assert [episode.messages[0]["content"] for episode in episodes(tmp_path / "out", 0, "eval")] == ["Hello"] * 2
 
 

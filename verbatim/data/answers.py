@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from envs.base import Row
-from verbatim.data.rows import answer_of, find
+from verbatim.data.rows import ANSWER_COLUMNS, answer_of, chosen_column, find
 
 # OlympiadBench and OpenMathInstruct have these beside a "solution", which need not mark its result.
 _SHORT_ANSWER_COLUMNS = ("final_answer", "expected_answer")
@@ -24,9 +24,8 @@ _LIST_AS_TEXT = re.compile(rf"\[\s*(?:(?:{_ITEM})(?:\s*,\s*|\s+|(?=\])))*\]", re
 
 def accepted_answers(task: Row, has_intervals: bool = True) -> list[str]:
     """The answers of which a reply must give one. With `has_intervals`, the text [1, 2] is one answer, not two."""
-    answer = answer_of(task)
-    if answer is find(task, ("solution",)):
-        answer = find(task, (*_SHORT_ANSWER_COLUMNS, "solution"))
+    is_worked = chosen_column(task, ANSWER_COLUMNS) == "solution"
+    answer = answer_of(task, (*_SHORT_ANSWER_COLUMNS, "solution") if is_worked else ANSWER_COLUMNS)
     if isinstance(answer, str):
         answer = _list_in_text(answer.strip(), has_intervals)
 

@@ -7,20 +7,17 @@ import itertools
 import json
 import os
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from envs.base import Row, is_image_part
-from verbatim.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, plain_name
+from verbatim.data.rows import ANSWER_COLUMNS, PROMPT_FORMS, FileRow, plain_name
 from verbatim.loading import in_start_folder
 from verbatim.user_error import UserError, first_line
 
-CACHE_VERSION = 2  # raise it when text files are read differently, so that cached tables are made again
+CACHE_VERSION = 3  # raise it when text files are read differently, so that cached tables are made again
 _IMAGE_KEY = re.compile(r"[Ii]mage(s|_url)?['\"]:|['\"]type['\"]: ['\"]image")
 
 
@@ -38,6 +35,7 @@ class Rows(Sequence[Row]):
         self.source = source
         path = Path(source)
         self.is_text = path.suffix.lower() in SUFFIXES
+        self._is_table = path.suffix.lower() in TABLE_SUFFIXES
         is_file = self.is_text or path.suffix.lower() == ".parquet"
         if is_file and not path.is_file():
             raise UserError(f"data file {source} does not exist.")
@@ -60,7 +58,10 @@ class Rows(Sequence[Row]):
             hint = "" if is_file else " Give a file, or a Hub data set as NAME[:CONFIG[:SPLIT]]."
             raise UserError(f"cannot load {source}: {first_line(cause)}{hint}") from None
         self._folder = str(path.resolve().parent if is_file else Path.cwd())
-        self._stored_images = [] if self.is_text else self._keep_images_stored()
+        self._stored_images = self._keep_images_stored()
+        self._columns = self.table.column_names
+        if self.is_text:  # Rows of JSON need not have the same keys.
+            self._columns = list({name: None for names in self.table.unique("names") for name in json.loads(names)})
 
     def __len__(self) -> int:
         return len(self.table)
@@ -71,12 +72,11 @@ class Rows(Sequence[Row]):
         return self._decode(self.table[int(index)], index)
 
     def __iter__(self) -> Iterator[Row]:
-        index = 0
-        for columns in self.table.iter(batch_size=1000):
-            for values in zip(*columns.values(), strict=True):
-                record = dict(zip(columns, values, strict=True))
-                yield self._decode(record, index)
-                index += 1
+        batches = self.table.iter(batch_size=1000)
+        cells = (values for batch in batches for values in zip(*batch.values(), strict=True))
+        names = self.table.column_names
+        for index, values in enumerate(cells):
+            yield self._decode(dict(zip(names, values, strict=True)), index)
 
     def where(self, index: int) -> str:
         """The place of a row, for an error message."""
@@ -85,20 +85,13 @@ class Rows(Sequence[Row]):
 
     def with_null_cells(self, row: Row) -> Row:
         """A copy of `row` with None in each column of the file that is null, absent or (in a table) empty in it."""
-        filled = dict.fromkeys(self._column_names) | row
-        if self.is_text and Path(self.source).suffix.lower() in TABLE_SUFFIXES:
-            return {name: None if cell == "" else cell for name, cell in filled.items()}
-        return filled
+        if self._is_table:
+            row = {name: cell for name, cell in row.items() if cell != ""}
+        return FileRow(dict.fromkeys(self._columns) | row, self._columns)
 
-    @cached_property
-    def _column_names(self) -> list[str]:
-        """The names of all columns. Rows of JSON need not have the same keys, so this takes a pass over the file."""
-        if not self.is_text:
-            return self.table.column_names
-        names: Row = {}
-        for row in self:
-            names.update(dict.fromkeys(row))
-        return list(names)
+    def as_hashed(self, row: Row) -> Row:
+        """The row as the hashes in a run's record cover it. A table's header counts in lower case there."""
+        return {name.lower() if self._is_table else name: cell for name, cell in row.items()}
 
     def _decode(self, record: Row, index: int) -> Row:
         images = {name: record.pop(name) for name in self._stored_images}
@@ -111,8 +104,8 @@ class Rows(Sequence[Row]):
 
             row |= with_stored_images(_without_nulls(images))
         if images or _IMAGE_KEY.search(text):
-            return with_folder(row, self._folder)
-        return row
+            row = _with_folder(row, self._folder)
+        return FileRow(row, self._columns)
 
     def _keep_images_stored(self) -> list[str]:
         """Turn off the decoding of image columns, and return their names. A size must be checked before decoding."""
@@ -150,8 +143,7 @@ def _open_hub_data_set(source: str, split: str) -> Any:
     import datasets
 
     name, _, rest = source.partition(":")
-    config, _, rest = rest.partition(":")
-    named_split = rest.partition(":")[0]
+    config, _, named_split = rest.partition(":")
     usual_split = "test" if split == "eval" else split
     return datasets.load_dataset(name, config or None, split=named_split or usual_split)
 
@@ -159,7 +151,7 @@ def _open_hub_data_set(source: str, split: str) -> Any:
 def _records(path: Path, version: str) -> Iterator[Row]:
     """Each row as JSON text, so that Arrow guesses no types. `version` is only for the cache key."""
     for number, row in read_rows(path):
-        yield {"number": number, "json": json.dumps(row, ensure_ascii=True)}
+        yield {"number": number, "names": json.dumps(list(row)), "json": json.dumps(row, ensure_ascii=True)}
 
 
 def _without_nulls(value: Any) -> Any:
@@ -180,13 +172,13 @@ class RowPath(str):
     folder = ""
 
 
-def with_folder(value: Any, folder: str, is_image: bool = False) -> Any:
+def _with_folder(value: Any, folder: str, is_image: bool = False) -> Any:
     """A row, or a part of one, in which the paths of images know `folder`."""
     if isinstance(value, list):
-        return [with_folder(item, folder, is_image) for item in value]
+        return [_with_folder(item, folder, is_image) for item in value]
     if isinstance(value, dict):
         is_image = is_image or is_image_part(value)
-        return {key: with_folder(item, folder, is_image or _names_images(key)) for key, item in value.items()}
+        return {key: _with_folder(item, folder, is_image or _names_images(key)) for key, item in value.items()}
     if is_image and isinstance(value, str) and not os.path.isabs(value):
         path = RowPath(value)
         path.folder = folder
@@ -195,7 +187,7 @@ def with_folder(value: Any, folder: str, is_image: bool = False) -> Any:
 
 
 def _names_images(key: Any) -> bool:
-    return str(key).strip().lower() in ("image", "images")
+    return plain_name(key) in ("image", "images")
 
 
 # ---- JSONL, JSON, CSV and TSV files as people save them, read one row at a time ----
@@ -209,7 +201,6 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", *TABLE_SUFFIXES)
 
 _OPENING_LINES = 200  # A table's layout is worked out from this many lines.
 _HEADER_SEARCH_ROWS = 10  # The header is one of this many opening rows.
-_MAX_NAME_WORDS = 3  # Under a title, a cell with more words is a sentence and not a column's name.
 
 NumberedRows = Iterator[tuple[int, Any]]
 
@@ -242,18 +233,12 @@ def _lines(path: Path) -> Iterator[str]:
                 line.encode()
             except UnicodeEncodeError:
                 raise UserError(f"{path}, row {number}: not UTF-8 text. Save the file as UTF-8.") from None
-            yield line
-
-
-def _starts_an_array(path: Path) -> bool:
-    for line in _lines(path):
-        if line.strip():
-            return line.strip().startswith("[")
-    return False
+            yield line.removeprefix("\ufeff")  # Files that were joined each bring their byte-order mark.
 
 
 def _json_rows(path: Path) -> NumberedRows:
-    if path.suffix.lower() == ".json" and _starts_an_array(path):
+    opening = next(filter(str.strip, _lines(path)), "")
+    if path.suffix.lower() == ".json" and opening.lstrip().startswith("["):
         if path.stat().st_size > MAX_JSON_BYTES:
             raise UserError(f"{path} is a JSON array of over {MAX_JSON_BYTES:,} bytes. Save it as JSONL.")
         array = _parse(path, "".join(_lines(path)), start_line=1)
@@ -279,159 +264,119 @@ def _parse(path: Path, text: str, start_line: int) -> Any:
 # ---- Finding a table's delimiter and header, and reading its cells ----
 
 
-@dataclass
-class _Layout:
-    delimiter: str
-    header_index: int = 0  # how many rows, such as a title, stand above the header
-    agreeing_rows: int = 0  # how many opening rows have as many cells as the header
+def _table_rows(path: Path) -> NumberedRows:
+    csv.field_size_limit(MAX_ROW_CHARS)
+    delimiter, title_count, is_padded = _find_layout(path)
+    numbered = _numbered_cells(path, delimiter)
+    titles = [cells for _, cells in itertools.islice(numbered, title_count)]
+    number, header = next(numbered, (1, []))
+    names = _names_in(header)
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise UserError(f'{path}, row {number}: two columns are named "{name}".')
 
-
-def _count_filled(cells: list[str]) -> int:
-    return len([cell for cell in cells if cell.strip()])
-
-
-def _find_layout(path: Path) -> _Layout:
-    """The delimiter and header that split the most opening rows alike. In a tie, the one tried first wins."""
-    opening = list(itertools.islice(_lines(path), _OPENING_LINES))
-    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    best = _Layout(delimiters[0])
-    for delimiter in delimiters:
-        try:
-            rows = list(csv.reader(opening, delimiter=delimiter))
-        except csv.Error:
+    for (number, cells), (_, next_cells) in itertools.pairwise(itertools.chain(numbered, [(0, [])])):
+        where = f"{path}, row {number}"
+        # Files that were joined repeat their header, and their title with perhaps another month in it.
+        is_title = _names_in(next_cells) == names and any(cells[0] == title[0] for title in titles)
+        if is_title or cells in titles or _names_in(cells) == names:
             continue
-        rows_of_width = Counter(len(row) for row in rows if _count_filled(row))
-        for index, row in enumerate(rows[:_HEADER_SEARCH_ROWS]):
-            agreeing_rows = rows_of_width[len(row)]
-            if agreeing_rows > best.agreeing_rows and _is_header(row, rows[:index], rows[index + 1 :]):
-                best = _Layout(delimiter, index, agreeing_rows)
-    return best
+        if sorted(_names_in(cells)) == sorted(names):
+            raise UserError(f"{where}: the header is repeated with its columns in another order. Give them one order.")
+        if _has_split_cell(cells, header, is_padded):
+            raise UserError(
+                f"{where}: {len(cells)} cells under {_width(header)} columns. "
+                f"Put quotes around a value that contains {delimiter!r}."
+            )
+        row = {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name}
+        for name, cell in row.items():
+            if plain_name(name) in ANSWER_COLUMNS:
+                _check_number_format(cell, delimiter, where)
+        yield number, row
 
 
-def _are_names(cells: list[str]) -> bool:
-    return len(cells) > 1 and all(cell.strip().isidentifier() for cell in cells)
-
-
-def _is_header(row: list[str], above: list[list[str]], below: list[list[str]]) -> bool:
-    """Whether `row` can name the columns, with the rows above it as a title."""
-    if _count_filled(row) < 2:
-        return False
-    if not any(_count_filled(later) for later in below):
-        return False
-
-    titles = [earlier for earlier in above if _count_filled(earlier)]
-    for title in titles:
-        if title[0].strip().lower() in PROMPT_COLUMNS:
-            return False  # That is the header, perhaps of one column whose sentences have commas.
-        if _are_names(title) and (len(title) > len(row) or not _are_names(row)):
-            return False  # That is the header, above rows that leave off their last cells.
-
-    names_follow_a_gap = len(below) > 1 and not _count_filled(below[0]) and _are_names(below[1])
-    if names_follow_a_gap and not _are_names(row):
-        return False  # This is a title with a comma in it, such as "Exported on Monday, by me".
-
-    has_sentence = any(len(cell.split()) > _MAX_NAME_WORDS for cell in row)
-    return not (titles and has_sentence)
-
-
-def _check_number_format(answer: str, delimiter: str, path: Path, number: int) -> None:
-    """Refuse an answer such as (7), 12,5 or 1.200, which a spreadsheet may mean as -7, 12.5 or 1200."""
-    where = f"{path}, row {number}"
-    if re.fullmatch(r"\([$€£]?\d+(?:(?:,\d{3})*\.\d+)?\)", answer):
-        raise UserError(
-            f"{where}: a spreadsheet writes a negative number as {answer}. "
-            f"Write -{answer[1:-1]} if it is one, and {answer[1:-1]} if not."
-        )
-    if delimiter == ",":
-        return  # Countries with decimal commas separate their cells in other ways.
-    found = re.fullmatch(r"[-−+$€£ ]*(\d+)([.,])(\d+)(?:[eE][-+]?\d+)?(?: ?[%€]| [^\d,]{1,12})?", answer)
-    if not found:
-        return
-    whole, separator, rest = found.groups()
-    may_be_thousands = len(rest) == 3 and len(whole) <= 3 and not whole.startswith("0")
-    if separator == "," and not may_be_thousands:
-        raise UserError(
-            f"{where}: the comma in {answer} may be a decimal comma. "
-            f'Write {whole}.{rest} if it is, and "{whole}, {rest}" for two numbers.'
-        )
-    if delimiter != ";" or not may_be_thousands:
-        return
-    if separator == ".":
-        raise UserError(
-            f"{where}: in a file with semicolons, the point in {answer} may separate thousands. "
-            f"Write {whole}{rest} if it does, and {whole}.{rest}0 if not."
-        )
-    _warn_of_thousands(path)
-
-
-@cache  # Once for each file is enough.
-def _warn_of_thousands(path: Path) -> None:
-    warning = f"warning: {path}: an answer such as 1,250 is read as 1250. If it has a decimal comma, write 1.25."
-    print(warning, file=sys.stderr)
-
-
-def _has_split_cell(cells: list[str], header: list[str], answer_places: list[int], layout: _Layout) -> bool:
-    """Whether a delimiter without quotes seems to have split a cell, and pushed those after it to the right."""
-    if any(cells[len(header) :]):
-        return True
-    is_too_wide = len(cells) > len(header)
-    for place in answer_places:
-        pair = cells[place : place + 2]
-        is_split_number = len(pair) == 2 and re.match(r"\W*\d{1,3},\d{3}\b", layout.delimiter.join(pair))
-        if is_split_number and (is_too_wide or not header[place + 1]):
-            return True
-    # The empty cell at the end may be a stray delimiter, or the last column's own.
-    all_rows_are_padded = layout.agreeing_rows <= 1
-    last_may_be_empty = len(header) - 1 not in answer_places and bool(answer_places)
-    return is_too_wide and bool(cells[len(header) - 1]) and last_may_be_empty and not all_rows_are_padded
-
-
-def _trim(cell: str) -> str:
-    """The cell without white space around it, unless it has several lines: code must keep its indent."""
-    return cell if "\n" in cell else cell.strip()
-
-
-def _numbered_cells(path: Path, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
-    """The header and the rows below it that are not blank, each with the line on which it starts."""
-    reader = csv.reader(
-        _lines(path), delimiter=layout.delimiter, strict=True, skipinitialspace=layout.delimiter != "\t"
-    )
+def _numbered_cells(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the line on which it starts."""
+    reader = csv.reader(_lines(path), delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t")
     number = 1
     try:
-        for index, raw_cells in enumerate(reader):
-            cells = [_trim(cell) for cell in raw_cells]
-            if index >= layout.header_index and any(cells):
-                yield number, cells
+        for cells in reader:
+            if _width(cells):
+                yield number, [cell if "\n" in cell else cell.strip() for cell in cells]  # Code must keep its indent.
             number = reader.line_num + 1
     except csv.Error as error:
         raise UserError(f'{path}, row {number}: {error}. Quote the whole cell, and double each " inside it.') from None
 
 
-def _column_names(cells: list[str], where: str) -> list[str]:
-    names = [cell.lower() for cell in cells]
-    for name, count in Counter(names).items():
-        if name and count > 1:
-            raise UserError(f'{where}: two columns are named "{name}".')
-    return names
+def _find_layout(path: Path) -> tuple[str, int, bool]:
+    """The delimiter, how many rows of titles stand above the header, and whether all below it have a cell more."""
+    opening = list(itertools.islice(_lines(path), _OPENING_LINES))
+    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    tables = {delimiter: list(filter(_width, csv.reader(opening, delimiter=delimiter))) for delimiter in delimiters}
+    known = [
+        (delimiter, index)
+        for index in range(_HEADER_SEARCH_ROWS)
+        for delimiter, rows in tables.items()
+        if index < len(rows) and {*PROMPT_FORMS, *ANSWER_COLUMNS} & set(_names_in(rows[index]))
+    ]
+    if known:  # The first row that names a column of ours is the header. A lone "Problem" above it is a title.
+        delimiter, index = max(known, key=lambda place: _width(tables[place[0]][place[1]]) > 1)
+    else:
+        delimiter = max(tables, key=lambda one: sum(_width(cells) > 1 for cells in tables[one]))
+        index = _count_titles(tables[delimiter])
+    header, *rows = tables[delimiter][index:] or [[]]
+    return delimiter, index, all(len(cells) > len(header) for cells in rows)
 
 
-def _table_rows(path: Path) -> NumberedRows:
-    csv.field_size_limit(MAX_ROW_CHARS)
-    layout = _find_layout(path)
-    header: list[str] = []
-    for number, cells in _numbered_cells(path, layout):
-        where = f"{path}, row {number}"
-        if not header:
-            header = _column_names(cells, where)
-            answer_places = [place for place, name in enumerate(header) if plain_name(name) in ANSWER_COLUMNS]
-            continue
-        if _has_split_cell(cells, header, answer_places, layout):
-            raise UserError(
-                f"{where}: {len(cells)} cells under {_count_filled(header)} columns. "
-                f"Put quotes around a value that contains {layout.delimiter!r}."
-            )
-        named_cells = itertools.zip_longest(header, cells, fillvalue="")
-        row = {name: cell for name, cell in named_cells if name}
-        for place in answer_places:
-            _check_number_format(row[header[place]], layout.delimiter, path, number)
-        yield number, row
+def _count_titles(rows: list[list[str]]) -> int:
+    """How many opening rows are narrower than most, or are a phrase such as "Tasks, March" above plain names."""
+    widths = Counter(map(_width, rows))
+    for index, (cells, next_cells) in enumerate(itertools.pairwise(rows)):
+        is_phrase = any(cell.startswith(" ") for cell in cells) and all(map(str.isidentifier, next_cells))
+        if _width(cells) >= max(widths, key=lambda width: (widths[width], width)) and not is_phrase:
+            return index
+    return 0
+
+
+def _width(cells: list[str]) -> int:
+    """The number of cells, less empty ones at the end."""
+    return max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
+def _names_in(cells: list[str]) -> list[str]:
+    return [cell.strip().lower() for cell in cells[: _width(cells)]]
+
+
+def _has_split_cell(cells: list[str], header: list[str], is_padded: bool) -> bool:
+    """Whether a delimiter without quotes seems to have split a cell, and pushed those after it to the right."""
+    if _width(cells) > _width(header):
+        return True
+    if len(cells) <= len(header) or not cells[len(header) - 1] or plain_name(header[-1]) in ANSWER_COLUMNS:
+        return False
+    # The empty cell at the end is a stray delimiter if every row has one. Otherwise it is the last column's own.
+    return not is_padded or bool(re.search(r"\b\d{1,3},\d{3}\b", ",".join(cells)))
+
+
+def _check_number_format(answer: str, delimiter: str, where: str) -> None:
+    """Refuse an answer such as (7), 12,5 or 1.200, which a spreadsheet may mean as -7, 12.5 or 1200."""
+    if re.fullmatch(r"\([$€£]?\d+(?:(?:,\d{3})*\.\d+)?\)", answer):
+        raise UserError(
+            f"{where}: a spreadsheet writes a negative number as {answer}. "
+            f"Write -{answer[1:-1]} if it is one, and {answer[1:-1]} if not."
+        )
+    found = re.fullmatch(r"[-−+$€£ ]*(\d+)([.,])(\d+)(?:[eE][-+]?\d+)?(?: ?[%€]| [^\d,]{1,12})?", answer)
+    if not found or delimiter == ",":  # Countries with decimal commas separate their cells in other ways.
+        return
+    whole, separator, rest = found.groups()
+    may_be_thousands = len(rest) == 3 and len(whole) <= 3 and not whole.startswith("0")
+    if separator == ",":
+        otherwise = f"{whole}{rest} if not" if may_be_thousands else f'"{whole}, {rest}" for two numbers'
+        as_decimal = f"{whole}.{rest}0" if may_be_thousands else f"{whole}.{rest}"
+        raise UserError(
+            f"{where}: the comma in {answer} may be a decimal comma. Write {as_decimal} if it is, and {otherwise}."
+        )
+    if delimiter == ";" and may_be_thousands:
+        raise UserError(
+            f"{where}: in a file with semicolons, the point in {answer} may separate thousands. "
+            f"Write {whole}{rest} if it does, and {whole}.{rest}0 if not."
+        )

@@ -1,19 +1,26 @@
-"""Where verl, SkyRL, TRL, OpenRLHF, ShareGPT, Alpaca and plain data sets keep a row's prompt and answer.
+"""What a row means, in the layouts of verl, SkyRL, TRL, OpenRLHF, ShareGPT, Alpaca and plain data sets.
 
-A column that bears on what the model is shown is used, or refused by name. Names match in any letter case.
+Which column holds the prompt, and which the answer, is chosen once for a file. A column that bears on what the model
+is shown is used, or refused by name. Names match in any letter case.
 """
 
+import math
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from envs.base import Message, Row, image_part, image_sources, is_image_part
-from verbatim.messages import as_messages, text_of
+from verbatim.messages import ROLES, as_messages, text_of
+from verbatim.templates.probe_messages import REASONING_FIELDS
 from verbatim.user_error import UserError
 
 PROMPT_COLUMNS = ("prompt", "question", "problem")
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+PROMPT_FORMS = (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, "instruction")
 ANSWER_COLUMNS = (
     "reward_model.ground_truth",
     "reward_spec.ground_truth",
@@ -25,48 +32,71 @@ ANSWER_COLUMNS = (
     "answers",
     "label",
 )
-CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+OUTPUT_COLUMNS = ("output", "response", "completion")  # They hold a whole reply. Alpaca's is the first.
+PREFILL_COLUMNS = ("prefill", "assistant_prefill", "assistant_prefix", "response_prefix")
 
 _SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction", "sys_prompt")
-_PREFILL_COLUMNS = ("prefill", "assistant_prefill", "assistant_prefix", "response_prefix")
 _TEMPLATE_COLUMNS = ("chat_template_kwargs", "apply_chat_template_kwargs", "enable_thinking", "reasoning_effort")
 _TOOL_COLUMNS = ("tools", "functions", "tools_kwargs", "need_tools_kwargs", "interaction_kwargs", "agent_name")
-_QUESTION_PARTS = ("instruction", "context", "passage", "body", "choices", "options")
+_QUESTION_PARTS = ("instruction", "input", "history", "context", "passage", "body", "choices", "options")
 
 # A list of messages becomes such text when it is saved in a CSV file.
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
 _TOTAL_ROW = re.compile(r"(grand |sub-?)?totals?:?", re.IGNORECASE)
 _WAY_OUT = "If only the reward needs it, give the column another name"
 
-
-def find(task: Row, columns: tuple[str, ...]) -> Any:
-    """The value in the first of `columns` that has one, or None. A dot reaches into a nested object."""
-    for column in columns:
-        value: Any = task
-        for key in column.split("."):
-            value = _cell(value, key)
-        if not _is_empty(value):
-            return value
-    return None
+# ---- A row's cells ----
 
 
-def _cell(row: Any, name: str) -> Any:
-    if not isinstance(row, dict):
-        return None
-    if not _is_empty(row.get(name)):
-        return row[name]
-    for key, value in row.items():
-        if plain_name(key) == name and not _is_empty(value):
-            return value
-    return None
+class FileRow(Row):
+    """A row that knows the `columns` of its file. Its keys have the file's spelling, and answer to lower case too."""
+
+    def __init__(self, cells: Row, columns: Sequence[str]) -> None:
+        super().__init__(cells)
+        self.columns = columns
+
+    def __missing__(self, name: str) -> Any:
+        for key, value in self.items():
+            if key.lower() == name and name not in self.columns:
+                return value
+        raise KeyError(name)
+
+    def __contains__(self, name: Any) -> bool:
+        return self.get(name, ...) is not ...
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
 
 
+@lru_cache(maxsize=1024)
 def plain_name(key: Any) -> str:
     """The name of the column that a header stands for: system_prompt for "System Prompt"."""
     return str(key).strip().lower().replace(" ", "_").replace("-", "_")
 
 
+def find(task: Row, columns: Sequence[str]) -> Any:
+    """The value in the first of `columns` that has one, or None. A dot reaches into a nested object."""
+    cells = _filled_cells(task)
+    for column in columns:
+        name, _, inner_name = column.partition(".")
+        value = find(cells.get(name, {}), [inner_name]) if inner_name else cells.get(name)
+        if value is not None:
+            return value
+    return None
+
+
+def _filled_cells(row: Any) -> Row:
+    """The cells that are not empty, under their plain names and under their own."""
+    cells = {key: value for key, value in row.items() if not _is_empty(value)} if isinstance(row, dict) else {}
+    return {plain_name(key): value for key, value in cells.items()} | cells
+
+
 def _is_empty(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)  # pandas writes an empty cell in this way.
     return value is None or (isinstance(value, str) and not value)
 
 
@@ -81,108 +111,63 @@ def _is_set(value: Any) -> bool:
     return value is not None and value is not False
 
 
-def _missing(task: Row, usual: str, columns: tuple[str, ...]) -> ValueError:
-    found = ", ".join(key for key in task if not _is_empty(task[key]))
-    return ValueError(f'no "{usual}" column, or it is empty (found: {found}). Use one of: {", ".join(columns)}')
+def chosen_column(row: Row, columns: Sequence[str]) -> str:
+    """The first of `columns` that the row's file has, whether or not this row fills it, or "" if it has none."""
+    names = set(map(plain_name, getattr(row, "columns", row)))
+    for column in columns:
+        name, dot, _ = column.partition(".")
+        if name in names and not (dot and isinstance(find(row, [name]), str)):  # "reward_model" may be a model's name.
+            return column
+    return ""
 
 
-# ---- A row's answer, conversation and prompt ----
+def chosen_cell(row: Row, columns: Sequence[str], what: str) -> Any:
+    """The row's value in the chosen column. It raises if there is none, and never goes on to a later column."""
+    column = chosen_column(row, columns)
+    value = find(row, [column])
+    if value is not None:
+        return value
+    found = ", ".join(key for key in row if not _is_empty(row[key]))
+    if column:
+        raise ValueError(f'its "{column}" is empty (found: {found}). All rows of a file give their {what} there')
+    raise ValueError(f'no "{what}" column (found: {found}). Use one of: {", ".join(columns)}')
 
 
-def answer_of(task: Row) -> Any:
-    """The value of the row's answer column, or else the reply that ends its conversation."""
-    answer = find(task, ANSWER_COLUMNS)
-    if answer is None:
-        answer = reference_reply(task)
-    if answer is None:
-        raise _missing(task, "answer", ANSWER_COLUMNS)
-    return answer
+# ---- A row's prompt and answer ----
 
 
-def reference_reply(task: Row) -> str | None:
-    """The text of the assistant's message that ends the row's conversation, unless it is marked as a prefill."""
-    messages = conversation_of(task)
-    if messages and _ends_in_reference(task, messages):
-        return text_of(messages[-1]) or None
-    return None
+@dataclass
+class Reading:
+    """What a row shows to the model, in RL and in SFT."""
+
+    column: str  # where the prompt is from
+    prompt: list[Message]  # If the last is the assistant's, it is a prefill that the reply goes on from.
+    reply: list[Message] = field(default_factory=list)  # the assistant's message that ends a conversation, if any
+    text: str | None = None  # the prompt, if the row gave it as a string
 
 
-def conversation_of(row: Row) -> list[Message] | None:
-    """The whole conversation of a messages, ShareGPT or Alpaca row, with its system column. Other rows give None."""
-    messages = _conversation(row)
-    return _with_system(row, messages) if messages else None
+def read_row(
+    row: Row, instruction: str = "", used: Collection[str] = (), forms: Sequence[str] = PROMPT_FORMS
+) -> Reading:
+    """The row's prompt from the first of `forms` that its file has, with its system message, images and prefill."""
+    chosen_cell(row, forms, "prompt")
+    reading = _read_column(row, chosen_column(row, forms))
+    if not reading.prompt:
+        raise ValueError(f'the "{reading.column}" column has no message before the assistant\'s')
+    if reading.text and _MESSAGES_AS_TEXT.match(reading.text):
+        raise ValueError("the prompt is a list of messages written as text. Save the rows as JSONL or Parquet")
+    if reading.text and instruction and reading.column != "prompt":
+        reading.prompt[0]["content"] += f"\n{instruction}"
 
-
-def _conversation(row: Row) -> list[Message] | None:
-    for column in CONVERSATION_COLUMNS:
-        value = _cell(row, column)
-        if value is None:
-            continue
-        try:
-            return as_messages(value)
-        except ValueError as error:
-            raise ValueError(f'the "{column}" column must hold a list of messages: {error}') from None
-    if _cell(row, "instruction") is not None and find(row, PROMPT_COLUMNS) is None:
-        return _alpaca_conversation(row)
-    return None
-
-
-def _alpaca_conversation(row: Row) -> list[Message]:
-    messages = []
-    history = _cell(row, "history")
-    for pair in history if _is_set(history) else []:
-        if not isinstance(pair, list) or len(pair) != 2:
-            raise ValueError('the "history" column must hold a list of [instruction, reply] pairs')
-        messages.append({"role": "user", "content": pair[0]})
-        messages.append({"role": "assistant", "content": pair[1]})
-
-    parts = [_cell(row, name) for name in ("instruction", "input", "context")]  # Dolly says context and response.
-    request = "\n\n".join(str(part) for part in parts if part is not None)
-    messages.append({"role": "user", "content": request})
-    reply = find(row, ("output", "response", "completion"))
-    if reply is not None:
-        messages.append({"role": "assistant", "content": str(reply)})
-    return messages
-
-
-def is_marked_prefill(message: Message) -> bool:
-    """Whether it has the mark of a prefill: "prefix" in DeepSeek's and Mistral's API, or "partial" in Moonshot's."""
-    return bool(message.get("prefix") or message.get("partial"))
-
-
-def _ends_in_reference(row: Row, messages: list[Message]) -> bool:
-    last = messages[-1]
-    is_prefill = is_marked_prefill(last) or _is_set(_cell(row, "continue_final_message"))  # as transformers marks it
-    return last["role"] == "assistant" and not is_prefill
-
-
-def _opening_of_conversation(row: Row) -> list[Message] | None:
-    messages = _conversation(row)
-    if messages and _ends_in_reference(row, messages):
-        return messages[:-1]
-    return messages
-
-
-def _prompt_cell(task: Row) -> tuple[str, Any]:
-    """The column that holds the prompt, and its value. A name in lower case wins over other spellings."""
-    for column in PROMPT_COLUMNS:
-        if not _is_empty(task.get(column)):
-            return column, task[column]
-    for column in PROMPT_COLUMNS:
-        if _cell(task, column) is not None:
-            return column, _cell(task, column)
-    return "", None
-
-
-def prompt_identity(row: Row) -> Any:
-    """A value that rows with the same prompt share, or None if the row has no prompt in a known form."""
-    _column, prompt = _prompt_cell(row)
-    if prompt is not None:
-        return prompt
-    try:
-        return _opening_of_conversation(row) or None
-    except ValueError:
-        return None  # A user's own env may keep anything in a column named "messages".
+    others = _without(row, used)
+    for column in _TEMPLATE_COLUMNS:
+        if others.get(column) is False or _is_set(others.get(column)):
+            raise ValueError(
+                f'the "{column}" column cannot be applied, since all rows share one chat template. '
+                f"Pass --chat-template-kwargs and remove the column. {_WAY_OUT}"
+            )
+    reading.prompt = _with_prefill(others, _with_system(others, with_images(others, reading.prompt)))
+    return reading
 
 
 def prompt_of(task: Row, instruction: str = "", used: Collection[str] = ()) -> list[Message]:
@@ -191,57 +176,87 @@ def prompt_of(task: Row, instruction: str = "", used: Collection[str] = ()) -> l
     A "prompt" or a conversation is complete as it is; a bare question gets `instruction` after it.
     `used` names the columns that the caller deals with itself, which are neither shown nor refused.
     """
-    messages = _bare_prompt(task, instruction)
-    others = _without(task, used)
-    messages = with_images(others, messages)
-    for column in _TEMPLATE_COLUMNS:
-        value = _cell(others, column)
-        if value is False or _is_set(value):
-            raise ValueError(
-                f'the "{column}" column cannot be applied, since all rows share one chat template. '
-                f"Pass --chat-template-kwargs and remove the column. {_WAY_OUT}"
-            )
-    return _with_prefill(others, _with_system(others, messages))
+    return read_row(task, instruction, used).prompt
 
 
-def _without(task: Row, used: Collection[str]) -> Row:
-    return {key: value for key, value in task.items() if key not in used}
-
-
-def _bare_prompt(task: Row, instruction: str) -> list[Message]:
-    column, prompt = _prompt_cell(task)
-    if prompt is None:
-        opening = _opening_of_conversation(task)
-        if not opening:
-            raise _missing(task, "prompt", (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, "instruction"))
-        return opening
-
-    if isinstance(prompt, str):
-        if _MESSAGES_AS_TEXT.match(prompt):
-            raise ValueError("the prompt is a list of messages written as text. Save the rows as JSONL or Parquet")
-        if instruction and column != "prompt":
-            prompt = f"{prompt}\n{instruction}"
-        return [{"role": "user", "content": prompt}]
+def prompt_identity(row: Row) -> Any:
+    """A value that rows with the same prompt share, or None if the row has no prompt in a known form."""
+    prompt = find(row, PROMPT_COLUMNS)
+    if prompt is not None:
+        return prompt
+    column = next((column for column in PROMPT_FORMS if find(row, [column]) is not None), "")
     try:
-        return as_messages(prompt)
+        return (column and _read_column(row, column).prompt) or None
+    except ValueError:
+        return None  # A user's own env may keep anything in a column named "messages".
+
+
+def find_answer(task: Row, columns: Sequence[str] = ANSWER_COLUMNS) -> Any:
+    """The value in the file's answer column, or None. In a file with none, it is the text of the row's own reply."""
+    if column := chosen_column(task, columns):
+        return find(task, [column])
+    column = chosen_column(task, CONVERSATION_COLUMNS)
+    if find(task, [column]) is not None:
+        return "".join(map(text_of, _read_column(task, column).reply)) or None
+    output = find(task, [chosen_column(task, OUTPUT_COLUMNS)])
+    return str(output) if output is not None and chosen_column(task, PROMPT_FORMS) == "instruction" else None
+
+
+def answer_of(task: Row, columns: Sequence[str] = ANSWER_COLUMNS) -> Any:
+    """The same as `find_answer`, but a row without one is refused."""
+    answer = find_answer(task, columns)
+    return chosen_cell(task, columns, "answer") if answer is None else answer
+
+
+def _read_column(row: Row, column: str) -> Reading:
+    value = find(row, [column])
+    if column == "instruction":
+        return Reading(column, _alpaca_prompt(row))
+    if column in PROMPT_COLUMNS and isinstance(value, str):
+        return Reading(column, [{"role": "user", "content": value}], text=value)
+    try:
+        messages = as_messages(value)
     except ValueError as error:
-        raise ValueError(f'the "{column}" column must hold a string or a list of messages: {error}') from None
+        raise ValueError(f'the "{column}" column must hold a prompt that can be read: {error}') from None
+    is_prefill = is_marked_prefill(messages[-1]) or _is_set(find(row, ["continue_final_message"]))  # transformers' mark
+    if column in CONVERSATION_COLUMNS and messages[-1]["role"] == "assistant" and not is_prefill:
+        return Reading(column, messages[:-1], reply=messages[-1:])
+    return Reading(column, messages)
 
 
-def _text_column(row: Row, columns: tuple[str, ...]) -> tuple[str, str]:
+def _alpaca_prompt(row: Row) -> list[Message]:
+    cells = _filled_cells(row)
+    messages = []
+    for pair in cells["history"] if _is_set(cells.get("history")) else []:
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise ValueError('the "history" column must hold a list of [instruction, reply] pairs')
+        messages += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
+    parts = [str(cells[name]) for name in ("instruction", "input", "context") if name in cells]  # Dolly says context.
+    return [*messages, {"role": "user", "content": "\n\n".join(parts)}]
+
+
+def is_marked_prefill(message: Message) -> bool:
+    """Whether it has the mark of a prefill: "prefix" in DeepSeek's and Mistral's API, or "partial" in Moonshot's."""
+    return bool(message.get("prefix") or message.get("partial"))
+
+
+def _without(row: Row, used: Collection[str]) -> Row:
+    """The filled cells under their plain names, less those that are `used`."""
+    names = set(map(plain_name, used))
+    return {
+        plain_name(key): value for key, value in row.items() if plain_name(key) not in names and not _is_empty(value)
+    }
+
+
+def _text_column(cells: Row, columns: Sequence[str]) -> tuple[str, str]:
     """The name and the text of the one of `columns` that is filled, or two empty strings."""
-    name = ""
-    text = ""
-    for key, value in row.items():
-        if plain_name(key) not in columns or _is_empty(value):
-            continue
-        if not isinstance(value, str):
-            raise ValueError(f'the "{key}" column must hold text, not {str(value)[:40]!r}. {_WAY_OUT}')
-        if text and value != text:
-            raise ValueError(f'the columns "{name}" and "{key}" differ. Keep one of them')
-        name = key
-        text = value
-    return name, text
+    names = [name for name in columns if name in cells]
+    for name in names:
+        if not isinstance(cells[name], str):
+            raise ValueError(f'the "{name}" column must hold text, not {str(cells[name])[:40]!r}. {_WAY_OUT}')
+        if cells[name] != cells[names[0]]:
+            raise ValueError(f'the columns "{names[0]}" and "{name}" differ. Keep one of them')
+    return (names[0], cells[names[0]]) if names else ("", "")
 
 
 def _with_system(row: Row, messages: list[Message]) -> list[Message]:
@@ -256,7 +271,7 @@ def _with_system(row: Row, messages: list[Message]) -> list[Message]:
 
 
 def _with_prefill(row: Row, messages: list[Message]) -> list[Message]:
-    column, prefill = _text_column(row, _PREFILL_COLUMNS)
+    column, prefill = _text_column(row, PREFILL_COLUMNS)
     if not prefill:
         return messages
     if messages[-1]["role"] != "assistant":
@@ -266,54 +281,68 @@ def _with_prefill(row: Row, messages: list[Message]) -> list[Message]:
     return messages
 
 
-def tool_settings(row: Row) -> list[str]:
-    """The names of the columns that ask for tools or for an interaction. verl keeps most in extra_info."""
-    names = []
-    for prefix, cells in (("", row), ("extra_info.", _cell(row, "extra_info"))):
-        if not isinstance(cells, dict):
-            continue
-        for key, value in cells.items():
-            name = plain_name(key)
-            if name not in _TOOL_COLUMNS or not _is_set(value):
-                continue
-            is_plain_agent = name == "agent_name" and value == "single_turn_agent"
-            is_metadata = bool(prefix) and name in ("tools", "functions")  # No trainer shows these to the model.
-            if not is_plain_agent and not is_metadata:
-                names.append(prefix + key)
-    return names
+# ---- Refusing a row of which the model would miss a part ----
 
 
 def check_prompt(task: Row, used: Collection[str] = ()) -> None:
     """Raise ValueError for a row that an env with no tools, which shows only `prompt_of`, would play wrongly."""
-    messages = prompt_of(task, used=used)
-    others = _without(task, used)
-    settings = tool_settings(others)
-    if settings:
+    reading = read_row(task, used=used)
+    if settings := tool_settings(_without(task, used)):
         raise ValueError(
             f"it asks for tools or an interaction ({', '.join(settings)}), and this env has none. "
             f"Pass an --env that has them, or remove the columns to play without. {_WAY_OUT}"
         )
-
-    column, prompt = _prompt_cell(task)
-    if isinstance(prompt, str) and _TOTAL_ROW.fullmatch(prompt.strip()):
-        raise ValueError(f"the prompt is only {prompt!r}, as in a spreadsheet's row of totals. Delete the row")
-    if column in ("question", "problem"):
-        _refuse_unshown_parts(others, column, shown="\n".join(map(text_of, messages)))
+    check_reading(task, reading, used)
 
 
-def _refuse_unshown_parts(row: Row, column: str, shown: str) -> None:
-    """Refuse a part of the question that would not be shown, such as SQuAD's passage or MMLU's choices.
-
-    How to lay them out is the user's choice.
-    """
-    for name in _QUESTION_PARTS:
-        value = _cell(row, name)
-        parts = value if isinstance(value, list) else [value]
-        if _is_set(value) and not all(str(part).strip() in shown for part in parts):
+def check_reading(row: Row, reading: Reading, used: Collection[str] = ()) -> None:
+    """Refuse a prompt that lacks a part of the question, such as MMLU's choices. Their layout is the user's choice."""
+    for message in reading.prompt:
+        check_message(message)
+    if reading.text and _TOTAL_ROW.fullmatch(reading.text.strip()):
+        raise ValueError(f"the prompt is only {reading.text!r}, as in a spreadsheet's row of totals. Delete the row")
+    others = _without(row, [*used, reading.column])
+    shown = "\n".join(map(text_of, reading.prompt))
+    for name in (*PROMPT_COLUMNS, *_QUESTION_PARTS):
+        if _is_set(others.get(name)) and not _is_in(others[name], " ".join(shown.split())):
             raise ValueError(
-                f'the "{name}" column would not be shown with the "{column}". '
+                f'the "{name}" column would not be shown with the "{reading.column}". '
                 f'Write all that the model should see in a "prompt" column. {_WAY_OUT}'
             )
+
+
+def _is_in(value: Any, text: str) -> bool:
+    """Whether `text`, whose white space is single spaces, has all that a cell holds."""
+    if isinstance(value, dict):
+        value = text_of(value) if "role" in value else list(value.values())
+    if isinstance(value, list):
+        return all(_is_in(item, text) for item in value)
+    return value is None or " ".join(str(value).split()) in text
+
+
+def check_message(message: Message) -> None:
+    """Refuse a row's message that a template would show as something else, or as nothing."""
+    role = message["role"]
+    if role not in ROLES:
+        raise ValueError(f"a message has the role {role!r:.40}. Use one of: {', '.join(ROLES)}")
+    content = message.get("content")
+    if image_sources([message]) or any(message.get(key) for key in ("tool_calls", *REASONING_FIELDS)):
+        return
+    is_text = isinstance(content, str | list) or (role == "tool" and not _is_empty(content))  # A result may be JSON.
+    if not is_text or (role == "user" and not text_of(message).strip()):
+        raise ValueError(f"a message of the {role} has no text: its content is {content!r:.40}")
+
+
+def tool_settings(row: Row) -> list[str]:
+    """The names of the columns that ask for tools or for an interaction. verl keeps most in extra_info."""
+    names = []
+    for prefix, cells in (("", _filled_cells(row)), ("extra_info.", _filled_cells(find(row, ["extra_info"])))):
+        for name in [name for name in cells if name in _TOOL_COLUMNS]:
+            is_plain_agent = name == "agent_name" and cells[name] == "single_turn_agent"
+            is_metadata = bool(prefix) and name in ("tools", "functions")  # No trainer shows these to the model.
+            if _is_set(cells[name]) and not is_plain_agent and not is_metadata:
+                names.append(prefix + name)
+    return names
 
 
 # ---- A row's images, and where they go among its messages ----
@@ -339,7 +368,7 @@ def with_images(row: Row, messages: list[Message]) -> list[Message]:
     """The messages with the images of the row's columns in them. Other media are refused."""
     _refuse_other_media(row, messages)
     if images := row_images(row):
-        messages = with_images_at_marks(messages, images)
+        messages = _with_images_at_marks(messages, images)
     sources = image_sources(messages)
     if any(source is None for source in sources):
         raise ValueError('a message has a place for an image, and the row has no "images" column')
@@ -351,20 +380,20 @@ def with_images(row: Row, messages: list[Message]) -> list[Message]:
 
 
 @contextmanager
-def checking_images(check_takes_images: Callable[[], object]) -> Iterator[dict[str, None]]:
+def checking_images(load_processor: Callable[[], Any]) -> Iterator[dict[str, None]]:
     """Check the images of a row that is read in this block. Yields a dict whose keys become their digests."""
     digests: dict[str, None] = {}
 
     def check(sources: list[Any], place: str) -> None:
         try:
-            check_takes_images()
+            processor = load_processor()
         except UserError as error:
             raise UserError(f"{place} holds an image, but {error}") from None
         from verbatim import pictures
 
         if len(sources) > pictures.MAX_EPISODE_IMAGES:
             raise pictures.too_many_images()
-        digests.update(dict.fromkeys(map(pictures.check_image, sources)))
+        digests.update({pictures.check_image(source, processor): None for source in sources})
 
     token = _image_check.set(check)
     try:
@@ -404,7 +433,7 @@ def _refuse_other_media(row: Row, messages: list[Message]) -> None:
             raise ValueError(f'a message has a part "{kinds[0]}", {reason}. Leave such rows out')
 
 
-def with_images_at_marks(messages: list[Message], images: list[Any]) -> list[Message]:
+def _with_images_at_marks(messages: list[Message], images: list[Any]) -> list[Message]:
     """The messages with `images` at their <image> marks or empty image parts, or else before the user's first text."""
     contents = [_with_empty_parts(message.get("content")) for message in messages]
     places = [part for parts in contents for part in parts if is_image_part(part) and part["image"] is None]

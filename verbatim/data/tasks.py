@@ -1,7 +1,10 @@
-"""From the flags to tasks: checking each source's rows, holding some out, and drawing those of a step."""
+"""From the flags to tasks: checking each source's rows, holding some out, and drawing those of a step.
 
+SFT shares all of this but the envs. It makes an episode of a row, where RL makes a `Task`.
+"""
+
+import bisect
 import hashlib
-import importlib.util
 import inspect
 import json
 import math
@@ -17,7 +20,8 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cache, cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate
 from pathlib import Path, PurePath
 from typing import Any
 from zipfile import BadZipFile
@@ -27,14 +31,19 @@ import numpy as np
 from envs.base import Env, Row
 from episode import copy_nested, loggable
 from verbatim.data.files import SUFFIXES, Rows
-from verbatim.data.rows import checking_images, find, prompt_identity, row_images, tool_settings
+from verbatim.data.rows import PROMPT_COLUMNS, checking_images, find, prompt_identity, row_images, tool_settings
 from verbatim.data.split import DataRecord, SourceHashes
-from verbatim.loading import BUILT_IN, accepted, file_of, load, load_built_in
+from verbatim.loading import BUILT_IN, accepted, file_of, in_start_folder, load, load_built_in
 from verbatim.messages import as_messages, text_of
 from verbatim.user_error import UserError
 
 PROMPTS = "prompts"  # The name of the env for rows that need no reward.
-_MATH_WORD = re.compile(r"(deep|meta|open|numina)?math(s|ematics)?|aime")
+# For each env, the whole names in verl's "data_source" column that pick it, in lower case.
+_DATA_SOURCES = {
+    "gsm8k": r"(openai/)?gsm8k",
+    "math": r"math|math_dapo|lighteval/math|digitallearninggmbh/math-lighteval|huggingfaceh4/math-500|aime[-_]?\d*",
+}
+_PLAIN_SKYRL_ENVS = ("aime", "gsm8k_multi_turn")  # SkyRL's others run code or SQL, or call a server.
 _ROWS_WORTH_REMEMBERING = 1000  # Fewer are checked in a moment.
 _MOST_OWN_TASKS_COMPARED = 100_000  # An env may make up any number of tasks as they are asked for.
 _RECORDED_CHARS = 1000  # An episode records this much of each text in its task,
@@ -66,117 +75,62 @@ class Task:
         return _shortened(loggable(_as_dict(self.row)))
 
 
+@dataclass(eq=False)
+class Source:
+    """The rows in use of a file, of a run's episode files, or of an env's own tasks."""
+
+    name: str
+    parts: Sequence[Sequence[Row]]
+    numbers: np.ndarray  # [rows in use], counted through all parts
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def only(self, chosen: np.ndarray) -> "Source":
+        return replace(self, numbers=self.numbers[chosen])
+
+    def locate(self, position: int) -> tuple[Any, int]:
+        """The part that has a row, and the row's index there."""
+        starts = [0, *accumulate(map(len, self.parts))]
+        number = int(self.numbers[position])
+        part = bisect.bisect_right(starts, number) - 1
+        return self.parts[part], number - starts[part]
+
+
 class TaskSet:
-    """Tasks made of some of `rows`. `env` plays all. Without it, each row names its own, or gets `default_env`."""
+    """One source or several. A batch draws from them by weight, and a sample takes `size` from each.
+
+    `make(source, position, name)` gives a row's task, or None to leave it out. A lone source has no name.
+    """
 
     def __init__(
-        self,
-        rows: Sequence[Row],
-        env: str | None,
-        env_kwargs: dict[str, Any],
-        indices: Any = None,
-        default_env: str | None = None,
+        self, sources: list[Source], make: Callable[[Source, int, str], Any], weights: Sequence[float] | None = None
     ) -> None:
-        self.rows = rows
-        self.env = env
-        self.env_kwargs = env_kwargs
-        self.indices = np.arange(len(rows)) if indices is None else indices
-        self.default_env = default_env
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __getitem__(self, position: int) -> Task:
-        row = self.rows[int(self.indices[position])]
-        name = self.env or env_of(row, self.default_env)
-        env_class = load_env(name)
-        make_env = partial(env_class, **accepted(env_class, self.env_kwargs))
-        short_name = name.rpartition(":")[2]  # "Class", of "path/file.py:Class"
-        return Task(short_name, make_env, row_for(env_class, self.rows, row), self.env_kwargs)
-
-    def only(self, chosen: np.ndarray) -> "TaskSet":
-        return TaskSet(self.rows, self.env, self.env_kwargs, self.indices[chosen], self.default_env)
-
-    def batch(self, seed: int, step: int, size: int, refill: int = 0) -> list[Task]:
-        return [self[position] for position in batch_positions(len(self), seed, step, size, refill)]
-
-    def sample(self, size: int) -> list[Task]:
-        return [self[position] for position in sample_positions(len(self), size)]
-
-
-class Mixture:
-    """Several sets of tasks, used as one. A batch draws from them by weight, and a sample takes `size` from each."""
-
-    def __init__(self, sets: dict[str, TaskSet], weights: Sequence[float] | None) -> None:
-        self._names = list(sets)
-        self._sets = list(sets.values())
+        self.sources = sources
+        self._make = make
         self._weights = weights
+        self._names = set_names([source.name for source in sources]) if len(sources) > 1 else [""]
 
     def __len__(self) -> int:
-        return sum(map(len, self._sets))
+        return sum(map(len, self.sources))
 
-    def __getitem__(self, position: int) -> Task:
-        for source, tasks in enumerate(self._sets):
-            if position < len(tasks):
-                return self._task(source, position)
-            position -= len(tasks)
+    def __getitem__(self, position: int) -> Any:
+        for source, name in zip(self.sources, self._names, strict=True):
+            if position < len(source):
+                return self._make(source, position, name)
+            position -= len(source)
         raise IndexError("there are not that many tasks")
 
-    def batch(self, seed: int, step: int, size: int, refill: int = 0) -> list[Task]:
-        counts = [len(tasks) for tasks in self._sets]
-        places = mixed_positions(counts, self._weights, seed, step, size, refill)
-        return [self._task(source, position) for source, position in places]
+    def batch(self, seed: int, step: int, size: int, refill: int = 0) -> list[Any]:
+        return self._made(mixed_positions(list(map(len, self.sources)), self._weights, seed, step, size, refill))
 
-    def sample(self, size: int) -> list[Task]:
-        sampled = []
-        for source, tasks in enumerate(self._sets):
-            sampled += [self._task(source, position) for position in sample_positions(len(tasks), size)]
-        return sampled
+    def sample(self, size: int) -> list[Any]:
+        numbered = enumerate(self.sources)
+        return self._made([(index, at) for index, source in numbered for at in sample_positions(len(source), size)])
 
-    def _task(self, source: int, position: int) -> Task:
-        task = self._sets[source][position]
-        task.source = self._names[source]
-        return task
-
-
-# ---- The env that plays a row ----
-
-
-def env_of(row: Row, default: str | None = None) -> str:
-    """The env that a SkyRL row names, or that fits a verl row's data source."""
-    name = str(find(row, ("env_class",)) or "")
-    if name:
-        is_ours = name in BUILT_IN or ":" in name
-        if not is_ours and _has_skyrl_gym():
-            return "skyrl_gym"
-        return name
-    settings = tool_settings(row)
-    if settings:
-        raise ValueError(f"it asks for tools or an interaction, in {', '.join(settings)}. Pass an --env that has them")
-    if default:
-        return default
-    source = str(find(row, ("data_source",)) or "")
-    if "gsm8k" in source.lower():
-        return "gsm8k"
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", source)  # "MetaMathQA" has three.
-    if any(_MATH_WORD.fullmatch(word.lower()) for word in words):
-        return "math"
-    raise ValueError('it names no env. Pass --env, or add an "env_class" column')
-
-
-@cache
-def _has_skyrl_gym() -> bool:
-    return importlib.util.find_spec("skyrl_gym") is not None
-
-
-def load_env(name: str) -> type[Env]:
-    return load_built_in(name, "prompts:Prompts") if name == PROMPTS else load(name)
-
-
-def row_for(env_class: type[Env], rows: Sequence[Row], row: Row) -> Row:
-    if isinstance(rows, Rows) and env_class.wants_null_cells:
-        return rows.with_null_cells(row)
-    return row
+    def _made(self, places: list[tuple[int, int]]) -> list[Any]:
+        made = (self._make(self.sources[index], position, self._names[index]) for index, position in places)
+        return [one for one in made if one is not None]
 
 
 # ---- A row's hash, and its record in an episode ----
@@ -295,7 +249,43 @@ def _drawn_before(total: int, shares: list[Fraction]) -> list[int]:
     return drawn
 
 
-# ---- Reading the sources ----
+# ---- Reading and checking the sources ----
+
+
+@dataclass
+class DataOptions:
+    """How data files are read, beyond which they are."""
+
+    weights: Sequence[float] | None = None  # one for each source to train on
+    reward_weights: list[float] | None = None
+    skip_bad_rows: bool = False
+    allowed_envs: Sequence[str] = ()  # the files and modules that a row's "env_class" may name
+    needs_reward: bool = True  # if not, a row that names no env needs only a prompt
+    check_row: Callable[[Row], None] = lambda row: None  # it raises ValueError, as an env's `check` does
+    check_takes_images: Callable[[], object] = lambda: None  # it gives the image processor, or raises UserError
+    record: DataRecord = field(default_factory=DataRecord)
+    check_settings: Any = None  # all that `check_row` depends on, as JSON. With None, no check is remembered.
+
+
+@dataclass
+class Usable:
+    """What the check of a row finds, if the row can be used."""
+
+    task_hash: int
+    question: list[str] | None
+    kind: str  # The rows of each kind are counted. For RL, it is the name of their env.
+
+
+# It raises for a row that cannot be used, and gives None for one that is not wanted. Its last argument fills with the
+# digests of the row's images as it reads them.
+RowCheck = Callable[[Rows, Row, Collection[str]], Usable | None]
+
+
+@dataclass
+class CheckedSource:
+    source: Source
+    hashes: SourceHashes
+    kinds: Counter[str]
 
 
 def question_of(row: Row) -> list[str] | None:
@@ -308,64 +298,23 @@ def question_of(row: Row) -> list[str] | None:
     return None
 
 
-@dataclass
-class DataOptions:
-    """How data files are read, beyond which they are."""
-
-    weights: Sequence[float] | None = None  # one for each source to train on
-    reward_weights: list[float] | None = None
-    skip_bad_rows: bool = False
-    needs_reward: bool = True  # if not, a row that names no env needs only a prompt
-    check_row: Callable[[Row], None] = lambda row: None  # it raises ValueError, as an env's `check` does
-    check_takes_images: Callable[[], object] = lambda: None  # it raises UserError for a model of text alone
-    question_of: Callable[[Row], list[str] | None] = question_of
-    record: DataRecord = field(default_factory=DataRecord)
-    check_settings: Any = None  # all that `check_row` depends on, as JSON. With None, no check is remembered.
-
-
-def load_tasks(
-    splits: Sequence[str],
-    env: str | None,
-    env_kwargs: dict[str, Any],
-    data: str | Sequence[str] | None,
-    eval_data: str | Sequence[str] | None,
-    options: DataOptions | None = None,
-) -> dict[str, Any]:
-    """For each of `splits` ("train", "eval"), a TaskSet or a Mixture, from the data flags or else from the env."""
-    options = options or DataOptions()
-    reader = _Reader(env, env_kwargs, options)
-    if env:
-        _check_kwargs({env}, env_kwargs)  # A slip shows before a large file is read.
-
-    holds_out = bool(data) and not eval_data and "eval" in splits
-    # Scoring reads --data only for its split, or to learn that --eval-data names the same rows.
-    reads_data = holds_out or "train" in splits or data == eval_data
-    train = [reader.read(source, "train") for source in as_list(data) if reads_data]
-    given = [reader.read(source, "eval") for source in as_list(eval_data) if "eval" in splits]
-    masks = options.record.split([one.hashes for one in train], [one.hashes for one in given], holds_out)
-    sets = {}
-    for split, read, chosen in zip(("train", "eval"), (train, train if holds_out else given), masks, strict=True):
-        sets[split] = [(one.hashes.name, one.tasks.only(mask)) for one, mask in zip(read, chosen, strict=True)]
-    # A source that joined the run late may have only prompts that were trained on before.
-    sets["eval"] = [(source, tasks) for source, tasks in sets["eval"] if len(tasks)]
-    for split in splits:
-        if not sets[split] and not env:
-            raise UserError("there are no tasks. Pass --env, or --data with rows that name their env.")
-        if env and not sets[split]:
-            sets[split] = [(env, _own_task_set(env, split, env_kwargs, options.record))]
-
-    options.record.env_files = [file for name in sorted(reader.env_names) if (file := file_of(name))]
-    _check_kwargs(reader.env_names, env_kwargs)
-    if options.reward_weights is not None:
-        for name in reader.env_names:
-            load_env(name).check_reward_weights(options.reward_weights)
-    return {split: _combined(sets[split], split, options.weights) for split in splits}
+def split_sources(
+    train: list[CheckedSource], given: list[CheckedSource], holds_out: bool, record: DataRecord
+) -> dict[str, list[Source]]:
+    """The rows for "train" and for "eval". The latter are of `train` if it `holds_out`, and otherwise of `given`."""
+    trainable, evaluated = record.split([one.hashes for one in train], [one.hashes for one in given], holds_out)
+    with_masks = zip(train if holds_out else given, evaluated, strict=True)
+    return {
+        "train": [one.source.only(mask) for one, mask in zip(train, trainable, strict=True)],
+        # A source that joined the run late may have only prompts that were trained on before.
+        "eval": [one.source.only(mask) for one, mask in with_masks if mask.any()],
+    }
 
 
 def set_names(sources: Sequence[str]) -> list[str]:
     """A short name for each source, for its metrics: "test" for data/test.jsonl, or "a-test" if that is needed."""
     parts = [_without_suffix(PurePath(source)).parts for source in sources]
-    for length in range(1, max(map(len, parts)) + 1):
+    for length in range(1, max(map(len, parts), default=1) + 1):
         names = ["-".join(own[-length:]).lstrip("/-") for own in parts]
         if len(set(names)) == len(names):
             return names
@@ -384,211 +333,252 @@ def as_list(sources: str | Sequence[str] | None) -> list[str]:
     return list(sources or ())
 
 
-def _combined(named: list[tuple[str, TaskSet]], split: str, weights: Sequence[float] | None) -> Any:
-    for source, tasks in named:
-        if len(tasks) == 0:
-            raise UserError(f"{source} has no {split} tasks.")
-    sources, sets = zip(*named, strict=True)
-    if len(sets) == 1:
-        return sets[0]
-    return Mixture(dict(zip(set_names(sources), sets, strict=True)), weights if split == "train" else None)
-
-
 @dataclass
-class _CheckedRows:
-    """What the check of a source has found."""
+class _Findings:
+    """The result of a source's check, in the form in which it is remembered."""
 
-    row_hashes: np.ndarray  # [rows]
-    usable: np.ndarray  # [usable rows], their numbers
-    task_hashes: np.ndarray  # [usable rows]
-    question_hashes: np.ndarray  # [usable rows]
-    problem_count: int
+    hashes: list[np.ndarray]  # the arrays of `SourceHashes`
+    kinds: dict[str, int]
     first_problem: str
+    problem_count: int
     has_images: bool
 
 
-def check_rows(
-    source: str,
-    parts: Sequence[Rows],
-    options: DataOptions,
-    hash_task: Callable[[Rows, Row, Collection[str]], int | None],
-    tally: Counter[str],
-) -> SourceHashes:
-    """A source's usable rows, numbered through all of its `parts`, with their hashes.
-
-    `hash_task` raises for a row that cannot be used, and gives None for one that is not wanted. Its last argument
-    fills with the digests of the row's images as it reads them. It may count things in `tally`.
-    """
+def check_source(name: str, parts: Sequence[Rows], options: DataOptions, check: RowCheck) -> CheckedSource:
     record = options.record
-    key = [[rows.fingerprint for rows in parts], source, options.check_settings, options.skip_bad_rows, record.split_by]
+    key = [[rows.fingerprint for rows in parts], name, options.check_settings, options.skip_bad_rows, record.split_by]
     memory = None
     if options.check_settings is not None and sum(map(len, parts)) >= _ROWS_WORTH_REMEMBERING:
         from datasets.config import HF_DATASETS_CACHE
 
-        memory = Path(HF_DATASETS_CACHE, "verbatim-checks", f"{content_hash(key):016x}.npz")
-    checked = _remembered(memory, tally) if memory else None
-    if checked is None:
-        checked = _check_each_row(parts, options, hash_task)
-        if memory and not checked.has_images:  # An image's file may change while its row does not.
-            _remember(memory, checked, tally)
+        memory = Path(HF_DATASETS_CACHE, "verbatim-checks", f"rows-{content_hash(key):016x}.npz")
+    found = _remembered(memory) if memory else None
+    if found is None:
+        found = _check_each_row(parts, options, check)
+        if memory and not found.has_images:  # An image's file may change while its row does not.
+            _remember(memory, found)
 
-    if checked.problem_count and not len(checked.usable):
-        raise UserError(f"no row of {source} is usable. {checked.first_problem}")
-    if checked.problem_count:
-        skipped = f"{checked.problem_count:,} of {len(checked.row_hashes):,}"
-        record.notes.append(f"skipped {skipped} rows as unusable. The first is {checked.first_problem}")
-    return SourceHashes(source, checked.row_hashes, checked.usable, checked.task_hashes, checked.question_hashes)
+    hashes = SourceHashes(name, *found.hashes)
+    if found.problem_count and not len(hashes.usable):
+        raise UserError(f"no row of {name} is usable. {found.first_problem}")
+    if found.problem_count:
+        skipped = f"{found.problem_count:,} of {len(hashes.all_rows):,}"
+        record.notes.append(f"skipped {skipped} rows as unusable. The first is {found.first_problem}")
+    return CheckedSource(Source(name, parts, hashes.usable), hashes, Counter(found.kinds))
 
 
-def _check_each_row(parts: Sequence[Rows], options: DataOptions, hash_task: Callable[..., int | None]) -> _CheckedRows:
-    row_hashes, usable, task_hashes, question_hashes = (array("Q") for _ in range(4))
-    first_problem = ""
-    problem_count = 0
-    has_images = False
+def _check_each_row(parts: Sequence[Rows], options: DataOptions, check: RowCheck) -> _Findings:
+    row_hashes, numbers, task_hashes, question_hashes = arrays = [array(kind) for kind in "QqQQ"]
+    found = _Findings([], Counter(), first_problem="", problem_count=0, has_images=False)
     for rows in parts:
         for index, row in enumerate(rows):
-            row_hashes.append(content_hash(row))
+            row_hashes.append(content_hash(rows.as_hashed(row)))
             try:
                 with checking_images(options.check_takes_images) as image_digests:
-                    task_hash = hash_task(rows, row, image_digests)
+                    usable = check(rows, row, image_digests)
             except (ValueError, UserError) as error:
-                problem_count += 1
-                first_problem = first_problem or f"{rows.where(index)}: {str(error).rstrip('.')}."
+                found.problem_count += 1
+                found.first_problem = found.first_problem or f"{rows.where(index)}: {str(error).rstrip('.')}."
                 if not options.skip_bad_rows:
-                    raise UserError(f"{first_problem} To leave such rows out, pass --skip-bad-rows.") from None
-                task_hash = None
+                    raise UserError(f"{found.first_problem} To leave such rows out, pass --skip-bad-rows.") from None
+                usable = None
             images = list(image_digests) or row_images(row)
-            has_images = has_images or bool(images)
-            if task_hash is not None:
-                question = options.question_of(row)
-                usable.append(len(row_hashes) - 1)
-                task_hashes.append(task_hash)
-                question_hashes.append(content_hash([question, images]) if question else task_hash)
-    arrays = np.array(row_hashes), np.array(usable, np.int64), np.array(task_hashes), np.array(question_hashes)
-    return _CheckedRows(*arrays, problem_count, first_problem, has_images)
+            found.has_images = found.has_images or bool(images)
+            if usable:
+                found.kinds[usable.kind] += 1
+                numbers.append(len(row_hashes) - 1)
+                task_hashes.append(usable.task_hash)
+                question_hashes.append(content_hash([usable.question, images]) if usable.question else usable.task_hash)
+    return replace(found, hashes=[np.array(one) for one in arrays])
 
 
-def _remember(file: Path, checked: _CheckedRows, tally: Counter[str]) -> None:
+def _remember(file: Path, found: _Findings) -> None:
     """Keep a check's result, with a digest of each source file that may have had a part in it."""
     libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     code = {}
     for name, module in list(sys.modules.items()):
         path = str(getattr(module, "__dict__", {}).get("__file__"))
         if os.path.isfile(path) and (name.startswith(("verbatim", "envs")) or not path.startswith(libraries)):
-            code[path] = _digest_of(path)
+            code[path] = zlib.crc32(Path(path).read_bytes())
     aside = file.with_name(f"{secrets.token_hex(8)}.npz")  # Every rank writes the same.
     with suppress(OSError):  # The rows are then only checked again.
         file.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(aside, code=json.dumps(code), tally=json.dumps(tally), **vars(checked))
+        np.savez(aside, json.dumps([code, vars(found) | {"hashes": []}]), *found.hashes)
         aside.replace(file)
 
 
-def _remembered(file: Path, tally: Counter[str]) -> _CheckedRows | None:
+def _remembered(file: Path) -> _Findings | None:
     """An earlier start's result, if none of the code that it ran has changed."""
     with suppress(OSError, BadZipFile), np.load(file) as stored:
-        values = {name: value if value.ndim else value.item() for name, value in stored.items()}
-        if all(_digest_of(path) == digest for path, digest in json.loads(values.pop("code")).items()):
-            tally.update(json.loads(values.pop("tally")))
-            return _CheckedRows(**values)
+        text, *hashes = stored.values()
+        code, fields = json.loads(text.item())
+        if all(zlib.crc32(Path(path).read_bytes()) == digest for path, digest in code.items()):
+            return _Findings(**fields | {"hashes": hashes})
     return None
 
 
-def _digest_of(path: str) -> int:
-    return zlib.crc32(Path(path).read_bytes())
+# ---- The tasks of RL, and the env that plays each ----
 
 
-@dataclass
-class _ReadSource:
-    tasks: TaskSet
-    hashes: SourceHashes
+def load_tasks(
+    splits: Sequence[str],
+    env: str | None,
+    env_kwargs: dict[str, Any],
+    data: str | Sequence[str] | None,
+    eval_data: str | Sequence[str] | None,
+    options: DataOptions | None = None,
+) -> dict[str, TaskSet]:
+    """The tasks for each of `splits` ("train", "eval"), from the data flags or else from the env."""
+    options = options or DataOptions()
+    reader = TaskReader(env, env_kwargs, options)
+    if env:
+        _check_kwargs({env}, env_kwargs)  # A slip shows before a large file is read.
+
+    holds_out = bool(data) and not eval_data and "eval" in splits
+    # Scoring reads --data only for its split, or to learn that --eval-data names the same rows.
+    reads_data = holds_out or "train" in splits or data == eval_data
+    train = [reader.read(name, "train") for name in as_list(data) if reads_data]
+    given = [reader.read(name, "eval") for name in as_list(eval_data) if "eval" in splits]
+    sources = split_sources(train, given, holds_out, options.record)
+    for split in splits:
+        if env and not sources[split]:
+            sources[split] = [_own_source(env, split, env_kwargs, options.record)]
+        if not sources[split]:
+            raise UserError("there are no tasks. Pass --env, or --data with rows that name their env.")
+        for source in sources[split]:
+            if len(source) == 0:
+                raise UserError(f"{source.name} has no {split} tasks.")
+
+    env_names = {env} if env else {name for one in train + given for name in one.kinds}
+    options.record.env_files = [file for name in sorted(env_names) if (file := file_of(name))]
+    _check_kwargs(env_names, env_kwargs)
+    if options.reward_weights is not None:
+        for name in env_names:
+            _load_env(name).check_reward_weights(options.reward_weights)
+    weights = {"train": options.weights}
+    return {split: TaskSet(sources[split], reader.make, weights.get(split)) for split in splits}
 
 
-class _Reader:
-    """Reads sources into tasks, and has each row checked by its env."""
+class TaskReader:
+    """Has each row checked by its env, and makes its task. `env` plays all rows. Without it, each names its own."""
 
     def __init__(self, env: str | None, env_kwargs: dict[str, Any], options: DataOptions) -> None:
         self._env = env
         self._env_kwargs = env_kwargs
         self._options = options
-        self._default_env = None if options.needs_reward else PROMPTS
         self._check_options: dict[str, dict[str, Any]] = {}  # By env, the --env-kwargs that its `check` takes.
-        self.env_names = {env} if env else set()
 
-    def read(self, source: str, split: str) -> _ReadSource:
-        rows = Rows(source, split)
+    def read(self, name: str, split: str) -> CheckedSource:
         options = self._options
         if options.check_settings is not None:
-            env_settings = [self._env, self._env_kwargs, self._default_env]
+            env_settings = [self._env, self._env_kwargs, options.allowed_envs, options.needs_reward]
             options = replace(options, check_settings=[options.check_settings, env_settings, os.getcwd()])
-        rows_by_env: Counter[str] = Counter()
-        hash_task = partial(self._hash_task, rows_by_env)
-        hashes = check_rows(source, [rows], options, hash_task, rows_by_env)
-        self.env_names.update(rows_by_env)
-        return _ReadSource(TaskSet(rows, self._env, self._env_kwargs, hashes.usable, self._default_env), hashes)
+        return check_source(name, [Rows(name, split)], options, self._check)
 
-    def _hash_task(self, rows_by_env: Counter[str], rows: Rows, row: Row, image_digests: Collection[str]) -> int:
+    def make(self, source: Source, position: int, source_name: str) -> Task:
+        rows, index = source.locate(position)
+        row = rows[index]
+        name = self._env or env_of(row, self._options.needs_reward)
+        env_class = _load_env(name)
+        make_env = partial(env_class, **accepted(env_class, self._env_kwargs))
+        short_name = name.rpartition(":")[2]  # "Class", of "path/file.py:Class"
+        return Task(short_name, make_env, _row_for(env_class, rows, row), self._env_kwargs, source_name)
+
+    def _check(self, rows: Rows, row: Row, image_digests: Collection[str]) -> Usable:
+        name = self._env or env_of(row, self._options.needs_reward)
+        if name not in self._check_options:
+            if not self._env:
+                _check_is_allowed(name, self._options.allowed_envs)
+            self._check_options[name] = accepted(partial(_load_env(name).check, row), self._env_kwargs)
         try:
-            name = self._env or env_of(row, self._default_env)
-            env_class = load_env(name)
-            if name not in self._check_options:
-                self._check_options[name] = accepted(partial(env_class.check, row), self._env_kwargs)
-            env_class.check(row_for(env_class, rows, row), **self._check_options[name])
+            env_class = _load_env(name)
+            env_class.check(_row_for(env_class, rows, row), **self._check_options[name])
             self._options.check_row(row)
         except KeyError as error:
             raise ValueError(f"no column {error} (found: {', '.join(row)})") from None
-        rows_by_env[name] += 1
 
+        row = rows.as_hashed(row)
         images = list(image_digests)
         if self._options.record.split_by == "column":
-            identity = _prompt_column(row) or row
+            identity = next((row[column] for column in PROMPT_COLUMNS if row.get(column)), row)
         else:
             identity = prompt_identity(row) or row
             # The same question about two images is two tasks, even if the env shows them in a way of its own.
             images = images or row_images(row)
-        return content_hash([identity, images] if images else identity)
+        return Usable(content_hash([identity, images] if images else identity), question_of(row), name)
 
 
-def _prompt_column(row: Row) -> Any:
-    for column in ("prompt", "question", "problem"):
-        if row.get(column) not in (None, ""):
-            return row[column]
-    return None
+def env_of(row: Row, needs_reward: bool = True) -> str:
+    """The env that a SkyRL row names, or that a verl row's data source stands for."""
+    name = str(find(row, ["env_class"]) or "")
+    if name in BUILT_IN or name == PROMPTS or ":" in name:
+        return name
+    if name in _PLAIN_SKYRL_ENVS:
+        return "skyrl_gym"
+    if name:
+        raise ValueError(
+            f'its "env_class", {name!r:.60}, is no built-in env. Pass --env, or --env skyrl_gym for SkyRL\'s'
+        )
+    if settings := tool_settings(row):
+        raise ValueError(f"it asks for tools or an interaction, in {', '.join(settings)}. Pass an --env that has them")
+    if not needs_reward:
+        return PROMPTS
+    data_source = str(find(row, ["data_source"]) or "")
+    for name, known in _DATA_SOURCES.items():
+        if re.fullmatch(known, data_source.strip().lower()):
+            return name
+    if data_source:
+        raise ValueError(f'no reward is known for its "data_source", {data_source!r:.60}. Pass --env')
+    raise ValueError('it names no env. Pass --env, or add an "env_class" column')
 
 
-def _own_task_set(env: str, split: str, env_kwargs: dict[str, Any], record: DataRecord) -> TaskSet:
+@in_start_folder()
+def _check_is_allowed(name: str, allowed: Sequence[str]) -> None:
+    """Refuse a row's env unless it is built in, or the command line names its file. Loading a file runs it."""
+    source, colon, _ = name.rpartition(":")
+    if colon and os.path.realpath(source) not in [os.path.realpath(one) for one in allowed]:
+        raise ValueError(f'its "env_class" would run {source!r:.200}. If you trust that code, name it in --allow-envs')
+
+
+def _load_env(name: str) -> type[Env]:
+    return load_built_in(name, "prompts:Prompts") if name == PROMPTS else load(name)
+
+
+def _row_for(env_class: type[Env], rows: Sequence[Row], row: Row) -> Row:
+    return rows.with_null_cells(row) if isinstance(rows, Rows) and env_class.wants_null_cells else row
+
+
+def _own_source(env: str, split: str, env_kwargs: dict[str, Any], record: DataRecord) -> Source:
     """An env's own tasks. Those to evaluate on leave out what the starting model was trained on."""
-    tasks = TaskSet(_own_tasks(env, split, env_kwargs), env, env_kwargs)
-    if split == "train" or not len(record.trained) or not 0 < len(tasks) <= _MOST_OWN_TASKS_COMPARED:
-        return tasks
-    rows = [_as_dict(tasks.rows[index]) for index in range(len(tasks))]
-    hashes = np.array([content_hash([question_of(row), row_images(row)]) for row in rows], np.uint64)
-    return tasks.only(record.unseen_rows(SourceHashes(env, hashes, tasks.indices, hashes, hashes)))
-
-
-def _own_tasks(env: str, split: str, env_kwargs: dict[str, Any]) -> Sequence[Row]:
     tasks = load(env).tasks
     if inspect.signature(tasks).parameters.keys() & {"self", "cls"}:
         raise UserError(f"env {env}: put @classmethod above tasks().")
     own: Any = tasks(split, **accepted(tasks, env_kwargs))
     if hasattr(own, "keys"):  # a dict or a DataFrame, where an index would pick a column
         raise UserError(f"env {env}: tasks() must return a list of dicts, not a {type(own).__name__}.")
-    if hasattr(own, "__getitem__"):
-        return own
-    return list(own or ())  # a generator, or None
+    if not hasattr(own, "__getitem__"):
+        own = list(own or ())  # a generator, or None
+
+    source = Source(env, [own], np.arange(len(own)))
+    if split == "train" or not len(record.trained) or not 0 < len(own) <= _MOST_OWN_TASKS_COMPARED:
+        return source
+    rows = [_as_dict(own[index]) for index in range(len(own))]
+    hashes = np.array([content_hash([question_of(row), row_images(row)]) for row in rows], np.uint64)
+    return source.only(record.unseen_rows(SourceHashes(env, hashes, source.numbers, hashes, hashes)))
 
 
 def _check_kwargs(names: set[str], kwargs: dict[str, Any]) -> None:
     """Refuse --env-kwargs that no env takes, or that lack what one needs. Each env gets those that it takes."""
     unused = set(kwargs)
     for name in names:
-        env_class = load_env(name)
+        env_class = _load_env(name)
         for taker in (env_class, env_class.tasks, env_class.score_group, partial(env_class.check, {})):
             unused.difference_update(accepted(taker, kwargs))
     if unused:
         raise UserError(f"--env-kwargs: {' and '.join(sorted(names))} takes no argument {', '.join(sorted(unused))}.")
 
     for name in names:
-        env_class = load_env(name)
+        env_class = _load_env(name)
         try:
             inspect.signature(env_class).bind(**accepted(env_class, kwargs))
         except TypeError as error:

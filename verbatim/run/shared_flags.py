@@ -269,6 +269,8 @@ def add_rollout_flags(parser: Parser) -> None:
         help="file.py:name or package.module:name, where name is an Env class, a reward function or a list of those. "
              f"Or one of {', '.join(BUILT_IN)}. "
              "If not given, each row names its own env.")
+    add("--allow-envs", kind=Kind.FREE, nargs="+", default=[], metavar="FILE",
+        help='The Python files and modules that a row\'s "env_class" may name. Otherwise rows name only built-in envs.')
     add("--env-kwargs", kind=Kind.BOTH, type=json_object, default={}, metavar="JSON",
         help="Keyword arguments for the env's constructor, or for the reward functions.")
     add("--reward-weights", kind=Kind.BOTH, type=bounded(float, -1e9, 1e9), nargs="+", metavar="X",
