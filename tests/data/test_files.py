@@ -56,6 +56,8 @@ def write_parquet(path, rows):
         ("repeated_header.csv", f"{HEADER}\n{FIRST}\n Question,ANSWER,\n{SECOND}{HEADER}".encode()),
         ("joined.csv", f"Tasks, March\n{HEADER}\n{FIRST}\n\ufeffTasks, April\n{HEADER}\n{SECOND}".encode("utf-8-sig")),
         ("joined.jsonl", JSONL.replace("\n{", "\n\ufeff{").encode("utf-8-sig")),
+        ("pasted.csv", f"```csv\n{CSV}```\n".encode()),
+        ("second_column.csv", f",Tasks\n,{HEADER}\n,{FIRST}\n,{HEADER}\n,{SECOND}".encode()),
         ("tabs.tsv", SEMICOLONS.replace(";", "\t").encode("utf-16")),
         ("clean.jsonl", JSONL.encode()),
         ("windows.jsonl", f"\n{JSONL}\n".replace("\n", "\r\n\r\n").encode("utf-8-sig")),
@@ -186,9 +188,9 @@ def test_commas_that_can_only_separate_thousands_are_kept(text, tmp_path):
 
 @pytest.mark.parametrize("title", ["", "Words\n", "Words,\n,\n", "Words, March\n"])
 def test_a_header_of_unknown_names_is_found_under_a_title(title, tmp_path):
-    (tmp_path / "a.csv").write_text(f"{title}given,wanted\ncat,tac\ngiven,wanted\ndog,god\n")
+    (tmp_path / "a.csv").write_text(f"{title}given,wanted\ncat,tac\ngiven,wanted\nlabel,lebal\n")
     rows = [row for _, row in files.read_rows(tmp_path / "a.csv")]
-    assert rows == [{"given": "cat", "wanted": "tac"}, {"given": "dog", "wanted": "god"}]
+    assert rows == [{"given": "cat", "wanted": "tac"}, {"given": "label", "wanted": "lebal"}]
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])

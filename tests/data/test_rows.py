@@ -138,6 +138,13 @@ def test_a_column_is_chosen_once_for_a_file(column, later, suffix, tmp_path):
     assert task.row == full
 
 
+def test_an_env_may_write_its_own_prompt_into_a_files_row(tmp_path):
+    (row,) = Rows(str(write_jsonl(tmp_path / "a.jsonl", [{"question": "7?", "context": "6 *"}])))
+    row["prompt"] = f"{row['context']} {row['question']}"
+    check_prompt(row)
+    assert prompt_of(row) == [ASK]
+
+
 def test_verl_tool_rows_are_not_played_without_tools(tmp_path):
     file = write_jsonl(tmp_path / "a.jsonl", [VERL_TOOL_ROW])
     with pytest.raises(UserError, match="row 1: .*--env"):

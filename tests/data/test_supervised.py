@@ -134,6 +134,11 @@ def test_each_form_of_row_gives_the_same_turn_after_its_system_column(row, turns
     ]
 
 
+def test_an_answer_is_the_reply_to_a_conversation_that_ends_in_a_question(turns):
+    ((prompt, target),) = turns({"messages": [user("Q"), assistant("41"), user("Again.")], "answer": "42"})
+    assert "Again." in prompt and target == "42<|im_end|>"
+
+
 def test_an_alpaca_history_and_input_are_used(turns):
     first, second = turns({"history": [["Q", "41"]], "instruction": "Multiply.", "input": "6, 7", "output": "42"})
     assert first == (ASKED, "41<|im_end|>")

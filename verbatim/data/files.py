@@ -59,9 +59,9 @@ class Rows(Sequence[Row]):
             raise UserError(f"cannot load {source}: {first_line(cause)}{hint}") from None
         self._folder = str(path.resolve().parent if is_file else Path.cwd())
         self._stored_images = self._keep_images_stored()
-        self._columns = self.table.column_names
+        self._columns = tuple(self.table.column_names)
         if self.is_text:  # Rows of JSON need not have the same keys.
-            self._columns = list({name: None for names in self.table.unique("names") for name in json.loads(names)})
+            self._columns = tuple({name: None for names in self.table.unique("names") for name in json.loads(names)})
 
     def __len__(self) -> int:
         return len(self.table)
@@ -201,6 +201,7 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", *TABLE_SUFFIXES)
 
 _OPENING_LINES = 200  # A table's layout is worked out from this many lines.
 _HEADER_SEARCH_ROWS = 10  # The header is one of this many opening rows.
+_END_OF_PASTED_TABLE = ["```"]  # Markdown's fence. The one that opens it counts as a title.
 
 NumberedRows = Iterator[tuple[int, Any]]
 
@@ -278,8 +279,8 @@ def _table_rows(path: Path) -> NumberedRows:
     for (number, cells), (_, next_cells) in itertools.pairwise(itertools.chain(numbered, [(0, [])])):
         where = f"{path}, row {number}"
         # Files that were joined repeat their header, and their title with perhaps another month in it.
-        is_title = _names_in(next_cells) == names and any(cells[0] == title[0] for title in titles)
-        if is_title or cells in titles or _names_in(cells) == names:
+        is_title = _names_in(next_cells) == names and cells[0] in [title[0] for title in titles if title[0]]
+        if is_title or cells in [*titles, _END_OF_PASTED_TABLE] or _names_in(cells) == names:
             continue
         if sorted(_names_in(cells)) == sorted(names):
             raise UserError(f"{where}: the header is repeated with its columns in another order. Give them one order.")
@@ -317,7 +318,7 @@ def _find_layout(path: Path) -> tuple[str, int, bool]:
         (delimiter, index)
         for index in range(_HEADER_SEARCH_ROWS)
         for delimiter, rows in tables.items()
-        if index < len(rows) and {*PROMPT_FORMS, *ANSWER_COLUMNS} & set(_names_in(rows[index]))
+        if index < len(rows) and _is_known_header(rows[index], above=rows[:index])
     ]
     if known:  # The first row that names a column of ours is the header. A lone "Problem" above it is a title.
         delimiter, index = max(known, key=lambda place: _width(tables[place[0]][place[1]]) > 1)
@@ -326,6 +327,12 @@ def _find_layout(path: Path) -> tuple[str, int, bool]:
         index = _count_titles(tables[delimiter])
     header, *rows = tables[delimiter][index:] or [[]]
     return delimiter, index, all(len(cells) > len(header) for cells in rows)
+
+
+def _is_known_header(cells: list[str], above: list[list[str]]) -> bool:
+    """Whether it names a column of ours. Under a header such as "word,hint", a cell "answer" is only a word."""
+    is_data = any(_width(row) >= _width(cells) and re.fullmatch("[a-z0-9_]+", "".join(row)) for row in above)
+    return not is_data and not {*PROMPT_FORMS, *ANSWER_COLUMNS}.isdisjoint(_names_in(cells))
 
 
 def _count_titles(rows: list[list[str]]) -> int:

@@ -51,7 +51,7 @@ _WAY_OUT = "If only the reward needs it, give the column another name"
 class FileRow(Row):
     """A row that knows the `columns` of its file. Its keys have the file's spelling, and answer to lower case too."""
 
-    def __init__(self, cells: Row, columns: Sequence[str]) -> None:
+    def __init__(self, cells: Row, columns: Sequence[str] = ()) -> None:
         super().__init__(cells)
         self.columns = columns
 
@@ -79,19 +79,31 @@ def plain_name(key: Any) -> str:
 
 def find(task: Row, columns: Sequence[str]) -> Any:
     """The value in the first of `columns` that has one, or None. A dot reaches into a nested object."""
-    cells = _filled_cells(task)
     for column in columns:
-        name, _, inner_name = column.partition(".")
-        value = find(cells.get(name, {}), [inner_name]) if inner_name else cells.get(name)
+        value: Any = task
+        for name in column.split("."):
+            value = _cell(value, name)
         if value is not None:
             return value
     return None
 
 
-def _filled_cells(row: Any) -> Row:
-    """The cells that are not empty, under their plain names and under their own."""
-    cells = {key: value for key, value in row.items() if not _is_empty(value)} if isinstance(row, dict) else {}
-    return {plain_name(key): value for key, value in cells.items()} | cells
+def _cell(row: Any, name: str) -> Any:
+    """The value under this very name, or else under another spelling of it."""
+    if not isinstance(row, dict):
+        return None
+    cells = {key: value for key, value in row.items() if name in (key, plain_name(key)) and not _is_empty(value)}
+    return cells.get(name, next(iter(cells.values()), None))
+
+
+def _filled_cells(row: Any, used: Collection[str] = ()) -> Row:
+    """The cells that are neither empty nor `used`, under their plain names."""
+    if not isinstance(row, dict):
+        return {}
+    cells = {plain_name(key): value for key, value in row.items() if not _is_empty(value)}
+    for name in used:
+        cells.pop(plain_name(name), None)
+    return cells
 
 
 def _is_empty(value: Any) -> bool:
@@ -113,7 +125,7 @@ def _is_set(value: Any) -> bool:
 
 def chosen_column(row: Row, columns: Sequence[str]) -> str:
     """The first of `columns` that the row's file has, whether or not this row fills it, or "" if it has none."""
-    names = set(map(plain_name, getattr(row, "columns", row)))
+    names = {plain_name(name) for name in [*getattr(row, "columns", ()), *row]}
     for column in columns:
         name, dot, _ = column.partition(".")
         if name in names and not (dot and isinstance(find(row, [name]), str)):  # "reward_model" may be a model's name.
@@ -159,7 +171,7 @@ def read_row(
     if reading.text and instruction and reading.column != "prompt":
         reading.prompt[0]["content"] += f"\n{instruction}"
 
-    others = _without(row, used)
+    others = _filled_cells(row, used)
     for column in _TEMPLATE_COLUMNS:
         if others.get(column) is False or _is_set(others.get(column)):
             raise ValueError(
@@ -240,14 +252,6 @@ def is_marked_prefill(message: Message) -> bool:
     return bool(message.get("prefix") or message.get("partial"))
 
 
-def _without(row: Row, used: Collection[str]) -> Row:
-    """The filled cells under their plain names, less those that are `used`."""
-    names = set(map(plain_name, used))
-    return {
-        plain_name(key): value for key, value in row.items() if plain_name(key) not in names and not _is_empty(value)
-    }
-
-
 def _text_column(cells: Row, columns: Sequence[str]) -> tuple[str, str]:
     """The name and the text of the one of `columns` that is filled, or two empty strings."""
     names = [name for name in columns if name in cells]
@@ -287,7 +291,7 @@ def _with_prefill(row: Row, messages: list[Message]) -> list[Message]:
 def check_prompt(task: Row, used: Collection[str] = ()) -> None:
     """Raise ValueError for a row that an env with no tools, which shows only `prompt_of`, would play wrongly."""
     reading = read_row(task, used=used)
-    if settings := tool_settings(_without(task, used)):
+    if settings := tool_settings(_filled_cells(task, used)):
         raise ValueError(
             f"it asks for tools or an interaction ({', '.join(settings)}), and this env has none. "
             f"Pass an --env that has them, or remove the columns to play without. {_WAY_OUT}"
@@ -301,7 +305,7 @@ def check_reading(row: Row, reading: Reading, used: Collection[str] = ()) -> Non
         check_message(message)
     if reading.text and _TOTAL_ROW.fullmatch(reading.text.strip()):
         raise ValueError(f"the prompt is only {reading.text!r}, as in a spreadsheet's row of totals. Delete the row")
-    others = _without(row, [*used, reading.column])
+    others = _filled_cells(row, [*used, reading.column])
     shown = "\n".join(map(text_of, reading.prompt))
     for name in (*PROMPT_COLUMNS, *_QUESTION_PARTS):
         if _is_set(others.get(name)) and not _is_in(others[name], " ".join(shown.split())):

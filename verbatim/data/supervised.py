@@ -47,7 +47,7 @@ from verbatim.data.tasks import (
 )
 from verbatim.disk import files_by_step
 from verbatim.messages import as_messages, text_of
-from verbatim.templates.message_forms import as_text_message, joined_message
+from verbatim.templates.message_forms import PREFILL_KEY, as_text_message, joined_message
 from verbatim.templates.probe_messages import REASONING_FIELDS
 from verbatim.templates.renderer import Renderer
 from verbatim.templates.targets import check_target_is_whole, has_reasoning, raw_turns_at, turns_at, turns_thinking_off
@@ -83,13 +83,7 @@ def _read_example(row: Row) -> Example:
 
     choices = _choices_of(row, prompt + reply)
     messages = [as_text_message(message) for message in prompt + reply]
-    open_place = None if is_whole else len(prompt) - 1  # A reply in a column of its own goes on from the prompt's end.
-    prefills = [
-        place
-        for place, message in enumerate(messages)
-        if (place == open_place or is_marked_prefill(message))
-        and all(one["role"] == "assistant" for one in messages[place : place + 2])
-    ]
+    prefills = [place for place in range(len(messages)) if _is_prefill(messages, place, 0 if is_whole else len(prompt))]
     # The worked examples in a prompt are not trained, unless they are marked to be. Alpaca's history is.
     first_trained = 0 if is_whole or reading.column == "instruction" else len(prompt)
     replies = [place for place in _assistant_places(messages) if place not in prefills]
@@ -112,8 +106,7 @@ def _is_whole_conversation(row: Row, reading: Reading) -> bool:
     if reading.reply or not chosen_column(row, _REPLY_COLUMNS):
         return True
     # A conversation may end in a tool's result, and an "answer" beside it is then only one to check against.
-    has_replies = reading.prompt[-1]["role"] != "assistant" and bool(_assistant_places(reading.prompt))
-    return has_replies and not chosen_column(row, OUTPUT_COLUMNS)
+    return reading.prompt[-1]["role"] == "tool" and not chosen_column(row, OUTPUT_COLUMNS)
 
 
 def _reply_of(row: Row, reading: Reading) -> list[Message]:
@@ -136,6 +129,12 @@ def _tools_of(row: Row) -> list[Row]:
 def _assistant_places(messages: list[Message]) -> list[int]:
     """Where the assistant's messages are, except a first message, which has no prompt to be trained after."""
     return [place for place in range(1, len(messages)) if messages[place]["role"] == "assistant"]
+
+
+def _is_prefill(messages: list[Message], place: int, prompt_length: int) -> bool:
+    if any(message["role"] != "assistant" for message in messages[place : place + 2]):
+        return False
+    return place == prompt_length - 1 or is_marked_prefill(messages[place])
 
 
 def _add_reasoning_column(row: Row, reply: Message) -> None:
@@ -178,7 +177,7 @@ def _is_standard_message(message: Message) -> bool:
 
 
 def _is_logged(row: Row) -> bool:
-    return "stop_reason" in row and "turns" in row
+    return row.keys() >= {"stop_reason", "turns", "messages"}
 
 
 def _wanted_turns(row: Row, min_reward: float | None) -> list[bool]:
@@ -243,13 +242,17 @@ def _contexts_of(row: Row, messages: list[Message], template: Renderer) -> list[
     if isinstance(task_prompt, list) and task_prompt == row["messages"][: len(task_prompt)]:
         candidates = [place for place in candidates if place >= len(task_prompt)]  # The others are worked examples.
     if len(candidates) > len(turns):
-        sampled = [template.codec.decode(turn.get("sampled_ids", [])) for turn in turns]
-        places = [place for place in candidates if any(text_of(messages[place]).strip() in text for text in sampled)]
-    if len(places) != len(turns):
-        raise ValueError(
-            "its env wrote some of the assistant's messages, and the log does not say which. "
-            "Train a model with the tokenizer that sampled it, or log the episodes again"
-        )
+        sampled = "\n".join(template.codec.decode(turn.get("sampled_ids", [])) for turn in turns)
+        texts = [text_of(message).removeprefix(message.get(PREFILL_KEY, "")).strip() for message in messages]
+        spelled = [place for place in candidates if texts[place] in sampled]
+        if contexts and set(first) <= set(spelled):
+            return contexts
+        if len(spelled) != len(turns):
+            raise ValueError(
+                "its env wrote some of the assistant's messages, and the log does not say which. "
+                "Train a model with the tokenizer that sampled it, or log the episodes again"
+            )
+        places = spelled
     return [{"start": 0, "reply": place} for place in places] + contexts[len(first) :]
 
 
