@@ -197,6 +197,14 @@ def test_a_stored_run_that_split_by_prompt_goes_on_so(write):
     assert (run.trained, run.evaluated) == (set(range(20)), {3, 5})
 
 
+def test_a_stored_run_that_split_by_column_hashes_a_row_of_messages_whole(write):
+    rows = chats(range(40))
+    in_order = sorted(rows, key=content_hash)
+    first = start(write("a", rows), record=DataRecord({"split_by": "column"}))
+    second = start(write("a", in_order[:20]), record=first.resumed())
+    assert first.evaluated == second.evaluated == {row["n"] for row in in_order[:4]}
+
+
 @pytest.mark.parametrize("header", ["Question,Answer,n", "question,answer,N"])
 def test_the_case_of_a_header_changes_no_fingerprint(header, write, tmp_path):
     """Stored runs hold the hashes of a table's rows with their names in lower case."""

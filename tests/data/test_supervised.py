@@ -258,8 +258,16 @@ HINTED = [user("Q"), assistant("41"), user("Look."), assistant("Hint"), user("Ag
             ),
             ["41", "42", "43"],
         ),
+        (
+            logged(
+                [*HINTED, user("New."), assistant("43")],
+                [3, 7, 5],
+                contexts=[{"start": 0, "reply": 3}, {"start": 6, "reply": 7}, {"start": 0, "reply": 5}],
+            ),
+            ["43", "Hint", "42"],
+        ),
     ],
-    ids=["in an observation", "in the opening", "a prefill with no reply", "guessed before a new context"],
+    ids=["in an observation", "in the opening", "a prefill with no reply", "guessed before a new context", "in turns"],
 )
 def test_what_the_env_wrote_as_the_assistant_is_not_trained(row, expected, turns):
     assert [target.removesuffix("<|im_end|>") for _, target in turns(row)] == expected

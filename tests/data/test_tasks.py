@@ -1,6 +1,5 @@
 """Several sources, the env of a row, unusable rows, and what episodes record of their tasks."""
 
-import json
 import sys
 from collections import Counter
 
@@ -13,7 +12,7 @@ from runs import episodes, train, write_jsonl
 
 import envs
 import rollout
-from verbatim.data.tasks import DataOptions, Task, content_hash, env_of, load_tasks, mixed_positions, set_names
+from verbatim.data.tasks import DataOptions, Task, env_of, load_tasks, mixed_positions, set_names
 from verbatim.user_error import UserError
 
 
@@ -73,26 +72,6 @@ def test_a_repeated_flag_overrides_with_a_note(capsys):
     assert capsys.readouterr().out.count("--data was given again") == 1
     with pytest.raises(UserError, match="has 1 numbers, and --data 2 sources"):
         runs.train_grpo.parse("--data a.csv b.csv --data-weights 1".split())
-
-
-WHOLE_FILE = ["--eval-every", 1, "--prompts-per-step", 120, "--group-size", 2, "--max-turns", 1, "--max-turn-tokens", 1]
-
-
-@pytest.mark.slow
-def test_a_released_run_keeps_the_split_that_it_had(tiny_model, tmp_path):
-    """The release did not know "messages" as a prompt, so it hashed such a row whole."""
-    rows = [{"text": str(number), "messages": [{"role": "user", "content": f"{number}?"}]} for number in range(40)]
-    out, data = tmp_path / "run", write_jsonl(tmp_path / "rows.jsonl", rows)
-    train(tiny_model(), out, "--data", data, *WHOLE_FILE, "--steps", 1)
-    config = json.loads((out / "config.json").read_text())
-    del config["data"]
-    (out / "config.json").write_text(json.dumps(config))
-    expected = {row["text"] for row in sorted(rows, key=content_hash)[:4]}
-    train(tiny_model(), out, "--data", data, *WHOLE_FILE, "--steps", 2)
-    assert set(played(out, 2, "eval")) == expected
-    write_jsonl(data, sorted(rows, key=content_hash)[:20])
-    train(tiny_model(), out, "--data", data, *WHOLE_FILE, "--steps", 3)
-    assert set(played(out, 3, "eval")) == expected
 
 
 def test_a_flag_skips_and_counts_unusable_rows(tiny_model, tmp_path, capsys):

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -218,9 +219,8 @@ def _logged_examples(row: Row, wanted: list[bool], template: Renderer) -> list[E
         # The log has only messages, so its task must tell whether the prompt was a string.
         was_text = isinstance(task_prompt, str) or (task_prompt is None and places[0] == 1)
         text = messages[places[0] - 1]["content"]
-        examples.append(
-            Example(messages, tools, places, text_prompt=text if was_text and isinstance(text, str) else None)
-        )
+        text_prompt = text if was_text and isinstance(text, str) else None
+        examples.append(Example(messages, tools, places, text_prompt=text_prompt))
     return examples
 
 
@@ -231,11 +231,12 @@ def _contexts_of(row: Row, messages: list[Message], template: Renderer) -> list[
     leaves it open all the same, or that only names the last of them, is settled by the sampled ids.
     """
     contexts = row.get("contexts") or []
-    first = [context["reply"] for context in contexts if context["start"] == 0]
+    first = [context["reply"] for context in takewhile(lambda context: context["start"] == 0, contexts)]
     turns = row["turns"][: len(first)] if contexts else row["turns"]
     candidates = _assistant_places(messages[: first[-1] + 1] if first else messages)
     places = candidates[-len(turns) :]
-    if contexts and (len(first) in (0, 1, len(contexts)) or first != places):
+    is_stated = len(first) < 2 or len(first) == len(contexts) or first != places
+    if contexts and is_stated:
         return contexts
 
     task_prompt = prompt_identity(row.get("task") or {})
@@ -253,6 +254,8 @@ def _contexts_of(row: Row, messages: list[Message], template: Renderer) -> list[
                 "Train a model with the tokenizer that sampled it, or log the episodes again"
             )
         places = spelled
+    elif contexts:
+        return contexts
     return [{"start": 0, "reply": place} for place in places] + contexts[len(first) :]
 
 
