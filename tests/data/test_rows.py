@@ -138,6 +138,15 @@ def test_a_column_is_chosen_once_for_a_file(column, later, suffix, tmp_path):
     assert task.row == full
 
 
+def test_a_column_with_no_name_is_no_answer():
+    with pytest.raises(ValueError, match='no "answer" column'):
+        answer_of({"": 0, "question": "6 * 7?"})
+
+
+def test_a_question_with_an_image_mark_counts_as_shown():
+    check_prompt({"prompt": "Look. <image>6 * 7?", "problem": "<image>6 * 7?", "image": "a.png"})
+
+
 def test_an_env_may_write_its_own_prompt_into_a_files_row(tmp_path):
     (row,) = Rows(str(write_jsonl(tmp_path / "a.jsonl", [{"question": "7?", "context": "6 *"}])))
     row["prompt"] = f"{row['context']} {row['question']}"

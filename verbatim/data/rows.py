@@ -90,7 +90,7 @@ def find(task: Row, columns: Sequence[str]) -> Any:
 
 def _cell(row: Any, name: str) -> Any:
     """The value under this very name, or else under another spelling of it."""
-    if not isinstance(row, dict):
+    if not name or not isinstance(row, dict):
         return None
     cells = {key: value for key, value in row.items() if name in (key, plain_name(key)) and not _is_empty(value)}
     return cells.get(name, next(iter(cells.values()), None))
@@ -321,7 +321,7 @@ def _is_in(value: Any, text: str) -> bool:
         value = text_of(value) if "role" in value else list(value.values())
     if isinstance(value, list):
         return all(_is_in(item, text) for item in value)
-    return value is None or " ".join(str(value).split()) in text
+    return value is None or " ".join(str(value).replace(_MARK, "").split()) in text
 
 
 def check_message(message: Message) -> None:

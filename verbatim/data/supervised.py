@@ -404,8 +404,8 @@ class _ExampleReader:
 
     def read(self, name: str, split: str) -> CheckedSource:
         template = self.template
-        settings = [str(template.model_folder), template.source, template.kwargs, template.tool_format]
-        settings += [template.raw_prompts, self.last_only, self.min_reward]
+        of_template = [str(template.model_folder), template.source, template.kwargs, template.tool_format]
+        settings = [of_template, template.raw_prompts, self.last_only, self.min_reward]
         options = replace(self.options, check_takes_images=template.image_processor, check_settings=settings)
         parts = [Rows(file, split) for file in _episode_files(Path(name)) or [name]]
         checked = check_source(name, parts, options, self._check)
