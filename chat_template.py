@@ -9,10 +9,13 @@ As a script, it shows what a template does to an episode, without loading weight
 
 import argparse
 import copy
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from cachetools import LRUCache
 
 from envs import Message, Reply, ToolCall
 from envs.base import image_sources
@@ -30,11 +33,16 @@ from verbatim.templates.served import served_template
 from verbatim.templates.targets import turns_at
 from verbatim.user_error import UserError, run_script
 
+_OPENING_TOKENS = 1_000_000  # how many tokens of such prompts are remembered
 _PREFILL_TOKENS = 16  # how far from the end of a prompt to look for a reasoning marker
 
 
 class ChatTemplate(Renderer):
     """Builds each turn's prompt and reads its reply. `Renderer` has the arguments, `render` and the stop tokens."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._openings: LRUCache[str, list[int]] = LRUCache(_OPENING_TOKENS, getsizeof=len)
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace, folder: Path) -> "ChatTemplate":
@@ -64,6 +72,17 @@ class ChatTemplate(Renderer):
         if messages and as_text_message(messages[-1])["role"] == "assistant":
             return self.encode(self.render_prefill(messages[:-1], messages[-1], tools), messages)
         return self.encode(self.render(messages, tools), messages)
+
+    def opening_prompt(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
+        """The same as `prompt`, for a context that an env has set. A group's episodes often share those."""
+        try:
+            key = json.dumps([messages, tools, str(self.now)])
+        except (TypeError, ValueError):  # An env may put anything in a message's other fields.
+            return self.prompt(messages, tools)
+        prompt = self._openings.get(key) or self.prompt(messages, tools)
+        if len(prompt) <= _OPENING_TOKENS:
+            self._openings[key] = prompt
+        return copy.copy(prompt)
 
     def appended(
         self,

@@ -148,7 +148,7 @@ class Conversation:
         if any(message["role"] == "assistant" for message in observed):
             episode.contexts = episode.turn_contexts()  # From here on, the roles no longer show which were sampled.
         if self._config.retokenize and not self.is_raw:
-            self._show(self.messages + observed)
+            self.prompt = self._template.prompt(self.messages + observed, episode.tools)
             self._has_prefill = observed[-1]["role"] == "assistant"
         else:
             self.prompt = self._appended(observed)
@@ -156,20 +156,16 @@ class Conversation:
             self._has_prefill = False  # An assistant's message that is appended is a whole one.
         episode.messages += observed
 
-    def _show(self, messages: list[Message]) -> None:
-        """Render the next prompt afresh from these messages. It need not extend the last turn."""
-        self._is_appended = False
-        if self.is_raw:
-            self.prompt = self._template.raw_prompt(joined_text(messages))
-        else:
-            self.prompt = self._template.prompt(messages, self._episode.tools)
-
     def _start_context(self, messages: list[Message]) -> None:
         self._start = len(self._episode.messages)  # The model sees the episode's messages from here on.
         self._episode.messages += messages
         self._has_prefill = messages[-1]["role"] == "assistant"  # The next reply then goes on from that message.
         self._opening_length = len(messages) - 1 if self._has_prefill else len(messages)
-        self._show(messages)
+        self._is_appended = False
+        if self.is_raw:
+            self.prompt = self._template.raw_prompt(joined_text(messages))
+        else:
+            self.prompt = self._template.opening_prompt(messages, self._episode.tools)
 
     def _appended(self, observed: list[Message]) -> list[int]:
         """The last turn's very ids, and then the observation."""
