@@ -23,7 +23,7 @@ SHORT = ["--max-turns", 2, "--max-turn-tokens", 3, "--group-size", 2]
 def train(model, out, *options):
     with second_device() as operations:
         rows = runs.train(model, out, *SHORT, *options)
-    assert {"multinomial", "_fused_adamw_"} <= operations  # The engine and the optimizer both ran there.
+    assert {"log1p_", "_fused_adamw_"} <= operations  # The engine and the optimizer both ran there.
     assert rows[-1]["policy/grad_norm"] > 0
     return rows
 

@@ -8,7 +8,7 @@ import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 _ROOT = 0  # The node before every first token. It also stands for padding.
-_SPARE_TOKENS = 64
+SPARE_TOKENS = 64
 
 
 def holds_only_keys_and_values(cache: Any) -> bool:
@@ -16,6 +16,15 @@ def holds_only_keys_and_values(cache: Any) -> bool:
     return type(cache) is DynamicCache and all(
         type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers
     )
+
+
+def common_length(sequences: list[list[int]]) -> int:
+    """The length of the start that they all share."""
+    first = min(sequences)
+    last = max(sequences)  # What these two share, all that sort between them share too.
+    if last[: len(first)] == first:
+        return len(first)
+    return next(place for place, item in enumerate(first) if item != last[place])
 
 
 class PrefixCache:
@@ -105,15 +114,20 @@ class _GrowingLayer(DynamicLayer):
             self._key_room = key_states[:, :, :0]
             self._value_room = value_states[:, :, :0]
         if end > self._key_room.size(2):
-            self._key_room = _with_room(self._key_room, 2, end + _SPARE_TOKENS)
-            self._value_room = _with_room(self._value_room, 2, end + _SPARE_TOKENS)
+            self._key_room = _with_room(self._key_room, 2, end + SPARE_TOKENS)
+            self._value_room = _with_room(self._value_room, 2, end + SPARE_TOKENS)
         self._key_room[:, :, start:end] = key_states
         self._value_room[:, :, start:end] = value_states
         return self._show(end)
 
     def reorder_cache(self, beam_idx: Any) -> None:
-        self._key_room = self._key_room.index_select(0, beam_idx)
-        self._value_room = self._value_room.index_select(0, beam_idx)
+        """Keep some of the rows. Only those that change their place are copied."""
+        count = len(beam_idx)
+        places = (beam_idx != torch.arange(count, device=beam_idx.device)).nonzero()[:, 0]
+        for room in (self._key_room, self._value_room):
+            room[places] = room[beam_idx[places]]
+        self._key_room = self._key_room[:count]
+        self._value_room = self._value_room[:count]
         self._show(self.get_seq_length())
 
     def _show(self, length: int) -> tuple[torch.Tensor, torch.Tensor]:
