@@ -163,7 +163,8 @@ class Rollout:
             record=inputs.data_record,
             check_settings=[inputs.model_folder, template.source, template.kwargs, args.raw_prompts],
         )
-        self.tasks = load_tasks(splits, args.env, args.env_kwargs, args.data, args.eval_data, options)
+        load = partial(load_tasks, splits, args.env, args.env_kwargs, args.data, args.eval_data, options)
+        self.tasks = inputs.ranks.main_first(load)
         config = _config_of(args, inputs.max_context_tokens)
         last_step = training.get("steps", 0)
         info = GroupInfo(env_processes=args.env_processes, last_step=last_step, reward_weights=args.reward_weights)

@@ -96,7 +96,9 @@ def train(args: argparse.Namespace) -> None:
     with Training(args, "train_sft", ChatTemplate, Checkpoints) as run:
         inputs = run.inputs
         config = inputs.model_config(make_optimizer)
-        data, eval_sets = load_conversations(args, inputs.template, inputs.max_context_tokens, inputs.data_record)
+        data, eval_sets = run.ranks.main_first(
+            lambda: load_conversations(args, inputs.template, inputs.max_context_tokens, inputs.data_record)
+        )
         replies = [turn.sampled_ids for episodes in eval_sets.values() for one in episodes for turn in one.turns]
         run.claim(model_reader=None, evaluation=content_hash(replies) if eval_sets else None)
 

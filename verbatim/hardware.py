@@ -16,6 +16,7 @@ import torch
 
 from verbatim.user_error import UserError
 
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 # These are from glibc's malloc.h.
 M_TRIM_THRESHOLD = -1
 M_MMAP_MAX = -4
@@ -71,6 +72,27 @@ def compute_dtype(name: str) -> torch.dtype:
     else:
         native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+def use_expandable_segments() -> None:
+    """Micro-batches differ in size, which fragments fixed segments. vLLM turns these off inside its own pools.
+
+    A user's own setting, True or False, is left as it is.
+    """
+    given = _allocator_settings()
+    if "expandable_segments" in given:
+        return
+    settings = f"{given},expandable_segments:True".lstrip(",")
+    os.environ.update(dict.fromkeys(_ALLOCATOR_VARIABLES, settings))
+    torch._C._accelerator_setAllocatorSettings(settings)  # torch may have read the variables already.
+
+
+def has_expandable_segments() -> bool:
+    return "expandable_segments:True" in _allocator_settings()
+
+
+def _allocator_settings() -> str:
+    return ",".join(filter(None, map(os.environ.get, _ALLOCATOR_VARIABLES))).replace(" ", "")
 
 
 def keep_freed_memory() -> None:

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from verbatim.hardware import refuse_unusable_gpus
-from verbatim.user_error import UserError, catch_stop_signals
+from verbatim.hardware import refuse_unusable_gpus, use_expandable_segments
+from verbatim.user_error import UserError, catch_stop_signals, failing_together
 
 T = TypeVar("T")
 
@@ -87,6 +87,7 @@ class Ranks:
         if self.per_node > torch.cuda.device_count():
             raise UserError(f"{self.per_node} ranks on a node with {torch.cuda.device_count()} GPUs. Use one a GPU.")
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        use_expandable_segments()
         torch.cuda.set_device(device)
         return device
 
@@ -122,6 +123,12 @@ class Ranks:
         """Run `work` on rank 0 while the others wait. All of them get its result."""
         result: Any = work() if self.is_main else None
         return self.gather(result)[0]
+
+    def main_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0, and then on the others, which find what it has downloaded in the cache."""
+        with failing_together(self):
+            results = [work()] if self.is_main else []
+        return results[0] if results else work()
 
     def all_arrive(self) -> bool:
         """After an error: whether every rank gets here soon. The others may be stuck in a collective."""

@@ -17,6 +17,15 @@ pytestmark = pytest.mark.slow
 pytest.importorskip("vllm")
 
 ON_VLLM = ["--engine", "vllm", "--temperature", 0.7]
+NOTES_ITS_MEMORY = """
+from pathlib import Path
+from toy_envs import Noise
+
+class Noting(Noise):
+    def step(self, reply):
+        Path(self.log).with_suffix(".maps").write_text(Path("/proc/self/maps").read_text())
+        return super().step(reply)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +52,10 @@ def run_thinker(model, out, ranks, *extra):
     options = ["--chat-template", "qwen3_without_thinking", "--retokenize", "--max-turn-tokens", 40, "--stop", "agai"]
     options += ["--steps", 3, "--lr", 3e-4, "--eval-every", 3, "--env-kwargs", json.dumps({"log": f"{out}.log"})]
     allocator = dict.fromkeys(["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"], "expandable_segments:True")
-    return finish(start(flags(model, out, *ON_VLLM, *options, *extra), ranks, **allocator))
+    env = out.with_suffix(".py")
+    env.write_text(NOTES_ITS_MEMORY)
+    arguments = flags(model, out, *ON_VLLM, *options, *extra, "--env", f"{env}:Noting", env=None)
+    return finish(start(arguments, ranks, PYTHONPATH=f"{runs.ROOT}:{runs.TOYS.parent}", **allocator))
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +100,7 @@ def test_the_console_has_no_library_noise(one_rank, thinker):
 def test_two_ranks_sample_and_learn_as_one_does(tensor_parallel, one_rank, thinker, tmp_path):
     out = tmp_path / "run"
     run_thinker(thinker, out, 2, "--tensor-parallel", tensor_parallel)
+    assert "cpushm" not in out.with_suffix(".maps").read_text()  # A killed run would leave shared memory behind.
     for found, expected in zip(metrics(out)[1:], metrics(one_rank)[1:], strict=True):
         assert sampled(out, found["step"]) == sampled(one_rank, found["step"])
         assert found["policy/grad_norm"] == pytest.approx(expected["policy/grad_norm"], rel=1e-3)

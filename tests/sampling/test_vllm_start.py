@@ -1,5 +1,6 @@
 """What vLLM is started with, and what is said when it does not start. No engine is started here."""
 
+import importlib.util
 import logging
 import os
 import sys
@@ -9,8 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from verbatim.ranks import Ranks
 from verbatim.run.startup import choose_engine
-from verbatim.sampling import vllm_start
+from verbatim.sampling import vllm_engine, vllm_start
 from verbatim.sampling.engine import EngineConfig
 from verbatim.user_error import UserError
 
@@ -19,7 +21,8 @@ from verbatim.user_error import UserError
 def options_for(tiny_model, monkeypatch):
     """vLLM takes many seconds to import, so the two questions that are put to it are answered here."""
 
-    def options(device, architecture="llama", **kwargs):
+    def options(device, architecture="llama", capability=(9, 0), **kwargs):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
         monkeypatch.setattr(vllm_start, "_check_known", lambda name: None)
         monkeypatch.setattr(vllm_start, "_is_recurrent", lambda options: architecture == "lfm2")
         config = EngineConfig(tiny_model(architecture), torch.float32, 512, [], [], kwargs=kwargs)
@@ -71,6 +74,58 @@ def test_expandable_segments_turn_the_custom_all_reduce_off(variable, options_fo
     assert not options_for("cuda")["disable_custom_all_reduce"]
     monkeypatch.setenv(variable, "max_split_size_mb:512, expandable_segments: True")
     assert options_for("cuda")["disable_custom_all_reduce"]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("", "expandable_segments:True"),
+        ("max_split_size_mb:512", "max_split_size_mb:512,expandable_segments:True"),
+        ("expandable_segments:False", None),
+    ],
+)
+def test_a_start_on_a_gpu_turns_expandable_segments_on_unless_the_user_has_chosen(given, expected, monkeypatch):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "")
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", given)
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    applied = []
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", applied.append)
+    for name, answer in [("is_available", True), ("device_count", 1), ("set_device", None)]:
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    Ranks._pick_device(SimpleNamespace(per_node=1))
+    assert applied == ([expected] if expected else [])
+    assert os.environ["PYTORCH_CUDA_ALLOC_CONF"] == (expected or given)
+
+
+def test_a_b200_without_flashinfers_kernels_gets_an_attention_that_needs_none(options_for, monkeypatch):
+    assert "attention_backend" not in options_for("cuda")
+    assert options_for("cuda", capability=(10, 0))["attention_backend"] == "TRITON_ATTN"
+    assert options_for("cuda", capability=(10, 0), attention_backend="FLASH_ATTN")["attention_backend"] == "FLASH_ATTN"
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: name == "flashinfer_cubin" or find(name, *rest))
+    assert "attention_backend" not in options_for("cuda", capability=(10, 0))
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_vllm_is_never_shut_down_in_its_sleep_and_hides_no_error(has_room, tiny_model, ranks, monkeypatch):
+    calls, at_exit = [], []
+
+    def wake_up():
+        if not (has_room or at_exit):
+            raise RuntimeError("CUDA Error: out of memory")
+        calls.append("wake")
+
+    core = SimpleNamespace(shutdown=lambda: calls.append("shutdown"))
+    llm = SimpleNamespace(wake_up=wake_up, llm_engine=SimpleNamespace(engine_core=core))
+    monkeypatch.setattr(vllm_engine, "start_llm", lambda *_: llm)
+    monkeypatch.setattr(vllm_engine, "atexit", SimpleNamespace(register=at_exit.append))
+    engine = vllm_engine.VllmEngine(EngineConfig(tiny_model(), torch.float32, 512, [], []), ranks)
+    engine.asleep = True
+    engine.close()
+    assert bool(calls) == has_room
+    for hook in at_exit:
+        hook()
+    assert calls == ["wake", "shutdown"]
 
 
 def test_the_interpreters_folder_is_put_on_the_path_once(monkeypatch):

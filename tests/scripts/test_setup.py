@@ -26,6 +26,7 @@ PINS = dict(re.findall(r"^([\w-]+)==([\d.]+)", (ROOT / "requirements.txt").read_
 NVIDIA_SMI = """
 [[ $DRIVER != broken ]] || { echo "Failed to initialize NVML: Driver/library version mismatch"; exit 18; }
 [[ -n $DRIVER ]] || { echo "No devices were found"; exit 6; }
+[[ $1 != *compute_cap ]] || { echo "${CAPABILITY:-9.0}"; exit; }
 if [[ $1 == -L ]]; then echo "GPU 0: NVIDIA H100"; else echo "$DRIVER"; fi
 """
 # It records its arguments, and fails if they match the pattern in FAILS.
@@ -80,6 +81,15 @@ def branch(name, variables, said, called, not_called):
     ("variables", "said", "called", "not_called"),
     [
         branch("new driver", {"DRIVER": "580.65.06"}, "its own package", "-r requirements.txt", "pytorch.org"),
+        branch("H100", {"DRIVER": "580.1"}, "its own package", "cuda.init", "download-kernels"),
+        branch("B200", {"DRIVER": "580.1", "CAPABILITY": "10.0"}, "its own package", "download-kernels", "hashes"),
+        branch(
+            "B200 behind a mirror",
+            {"DRIVER": "580.1", "CAPABILITY": "10.0", "FAILS": "download-kernels"},
+            "slower attention: .*planted cause",
+            "cuda.init",
+            "hashes",
+        ),
         branch("older driver", {"DRIVER": "575.57.08"}, "CUDA 12.9", r"whl/cu129(?s:.*)yes .*torchcodec", r"\+cpu"),
         branch("hidden GPUs", {"DRIVER": "470.1", "CUDA_VISIBLE_DEVICES": ""}, "community", r"\+cpu", "cuda"),
         branch("macOS", {"SYSTEM": "Darwin"}, "transformers engine", "-r requirements.txt", "download"),
@@ -161,8 +171,8 @@ def test_the_test_tools_come_only_when_asked_for_and_only_once(clone):
     clone.setup()
     assert "requirements-dev" not in clone.calls()
     clone.setup("--test-tools")
-    (call,) = clone.calls().splitlines()
-    assert "-r requirements-dev.txt" in call
+    tools, triton = clone.calls().splitlines()
+    assert "-r requirements-dev.txt" in tools and "--target .venv/triton-for-tests triton==" in triton
     clone.setup()
     clone.setup("--test-tools")
     assert clone.calls() == ""

@@ -1,10 +1,11 @@
 """Sampling with vLLM, in the trainer's own process."""
 
+import atexit
 import gc
 import itertools
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -218,9 +219,23 @@ class VllmEngine(Engine):
             self.asleep = True
 
     def close(self) -> None:
+        """vLLM would free a sleeping engine's memory a second time, and crash before any error had been printed."""
+        if self.asleep:
+            try:
+                self.llm.wake_up()
+            except RuntimeError:
+                # An error's traceback still holds the update's memory. This runs before vLLM's own hook does.
+                atexit.register(self._close_at_exit)
+                return
+            self.asleep = False
         self.llm.llm_engine.engine_core.shutdown()
         del self.llm
         gc.collect()
+
+    def _close_at_exit(self) -> None:
+        with suppress(RuntimeError):  # After some errors CUDA fails for good, and that has been said.
+            self.llm.wake_up()
+            self.llm.llm_engine.engine_core.shutdown()
 
 
 # ---- Giving vLLM new weights, with the parts that its own reload would leave stale ----

@@ -2,7 +2,9 @@
 
 import dataclasses
 import difflib
+import importlib.util
 import logging
+import math
 import os
 import sys
 import traceback
@@ -14,6 +16,7 @@ from typing import Any
 import torch
 
 from verbatim.console import say
+from verbatim.hardware import has_expandable_segments
 from verbatim.model_files import is_multimodal, load_config
 from verbatim.ranks import Ranks
 from verbatim.sampling.engine import EngineConfig
@@ -205,8 +208,9 @@ def check_kwargs(kwargs: dict[str, Any]) -> None:
         for reason, names in _REFUSED_BECAUSE.items():
             if name in names:
                 raise UserError(f'--engine-kwargs cannot set "{name}": {reason}. Leave it out.')
-    for name in kwargs:
-        _check_known(name)
+    if importlib.util.find_spec("vllm"):  # --plan also runs where it is not installed.
+        for name in kwargs:
+            _check_known(name)
 
 
 def _check_known(name: str) -> None:
@@ -224,9 +228,12 @@ def _check_known(name: str) -> None:
 # ---- The arguments that vLLM starts with ----
 
 _LFM2_TYPES = ("lfm2", "lfm2_moe")
+_SPLIT_SIZES = ("num_attention_heads", "linear_num_key_heads", "linear_num_value_heads")
 _ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM makes room for one of these.
 # In these, vLLM adapts every layer that the trainer does. It might leave out a router or a recurrent layer.
 _ADAPTER_TYPES = ("llama", "mistral", "qwen2", "qwen3", "granite", "gemma2", "gemma3_text")
+# vLLM insists on a block of a recurrent model's state for each sequence. An H100's default of 1,024 may not fit.
+RECURRENT_SEQUENCES = 256
 
 
 def llm_options(config: EngineConfig, ranks: Ranks) -> dict[str, Any]:
@@ -257,6 +264,16 @@ def llm_options(config: EngineConfig, ranks: Ranks) -> dict[str, Any]:
         _check_cpu_can_run(config, text_config)
         for_device = _cpu_options(config, text_config.model_type, _is_recurrent(required))
     return required | for_device | {"use_tqdm_on_load": False} | config.kwargs
+
+
+def tensor_parallel_sizes(config: Any, rank_count: int) -> list[int]:
+    """The values of --tensor-parallel by which vLLM can split a model on this many ranks."""
+    config = config.get_text_config()
+    split = [getattr(config, name, None) or 0 for name in _SPLIT_SIZES]
+    common = math.gcd(rank_count, *split)
+    sizes = [size for size in range(1, common + 1) if common % size == 0]
+    key_heads = getattr(config, "num_key_value_heads", None) or 1  # They are split, or else copied.
+    return [size for size in sizes if key_heads % size == 0 or size % key_heads == 0]
 
 
 def takes_adapter(config: EngineConfig) -> bool:
@@ -313,26 +330,28 @@ def _gpu_options(config: EngineConfig, is_recurrent: bool) -> dict[str, Any]:
         "gpu_memory_utilization": config.gpu_memory_fraction,
         "enable_prefix_caching": True,
         # Tensor parallel's custom all-reduce shares buffers between ranks, which fails for expandable segments.
-        "disable_custom_all_reduce": _has_expandable_segments(),
+        "disable_custom_all_reduce": has_expandable_segments(),
     }
     if is_recurrent:
         # A state can be cached only where a prefill stops, so prefix caching needs prefills in chunks.
         options["enable_chunked_prefill"] = True
-        # vLLM insists on a block of state for each sequence. An H100's default of 1,024 can be more than fit.
-        options["max_num_seqs"] = 256
+        options["max_num_seqs"] = RECURRENT_SEQUENCES
+    if _lacks_flashinfer_kernels() and not config.kwargs.keys() & {"attention_backend", "attention_config"}:
+        say("note: vLLM uses Triton's attention. For FlashInfer's, which is faster here, run: vllm download-kernels")
+        options["attention_backend"] = "TRITON_ATTN"
     return options
 
 
-def _has_expandable_segments() -> bool:
-    for variable in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
-        if "expandable_segments:True" in os.environ.get(variable, "").replace(" ", ""):
-            return True
-    return False
+def _lacks_flashinfer_kernels() -> bool:
+    """On a B200 and its kin, vLLM picks FlashInfer's attention without looking whether its kernels are installed."""
+    is_picked = torch.cuda.get_device_capability()[0] == 10
+    return is_picked and importlib.util.find_spec("flashinfer_cubin") is None
 
 
 def _cpu_options(config: EngineConfig, model_type: str, is_recurrent: bool) -> dict[str, Any]:
     options: dict[str, Any] = {
         "enforce_eager": True,
+        "worker_cls": "verbatim.sampling.vllm_cpu_worker.Worker",
         "kv_cache_memory_bytes": int(config.cpu_kv_cache_gib * 2**30),
         # Only whole blocks are cached, and the CPU's default block of 128 tokens is longer than many prompts.
         "block_size": 32,
@@ -350,7 +369,8 @@ def _cpu_options(config: EngineConfig, model_type: str, is_recurrent: bool) -> d
 
 def _check_cpu_can_run(config: EngineConfig, text_config: Any) -> None:
     """Refuse the settings with which vLLM would start on a CPU, and then fail while it samples."""
-    if config.kwargs.get("enable_chunked_prefill"):
+    has_gpus_runner = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1"  # It needs Triton, and winds nothing back.
+    if config.kwargs.get("enable_chunked_prefill") and not has_gpus_runner:
         raise UserError(
             '--engine-kwargs cannot turn on "enable_chunked_prefill" on a CPU, '
             "where vLLM fails on a seeded request whose prompt it has split. Leave it out."
