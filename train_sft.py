@@ -118,12 +118,12 @@ def train(args: argparse.Namespace) -> None:
 def main(argv: list[str] | None = None) -> int:
     quiet_libraries()
     args = parse(argv)
+    shared_flags.check_data_flags(args)
+    shared_flags.check_run_flags(args)
     if args.plan:
         from verbatim.run.plan import print_plan
 
         return print_plan(args)
-    shared_flags.check_data_flags(args)
-    shared_flags.check_run_flags(args)
     try:
         train(args)
     except Stopped as stop:

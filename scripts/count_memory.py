@@ -1,4 +1,4 @@
-"""Count what the real trainer holds in a step at full size, on fake tensors, and compare that with --plan.
+"""Count what the real trainer holds in an update, a save and an export, on fake tensors, and compare that with --plan.
 
     python scripts/count_memory.py             # all rows
     python scripts/count_memory.py --rows 1 2
@@ -10,10 +10,12 @@ operation. CUDA's own memory, a kernel's work space and the allocator's fragment
 import sys
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -30,10 +32,10 @@ from transformers import AutoConfig
 import train_grpo
 from episode import Turn
 from update import make_optimizer
-from verbatim.model_files import quiet_libraries
+from verbatim.model_files import load_config, quiet_libraries
 from verbatim.ranks import Ranks
-from verbatim.run import plan, shared_flags
-from verbatim.training import heads, optimizer, policy, tree_attention
+from verbatim.run import plan, shards, shared_flags
+from verbatim.training import heads, optimizer, policy, tree_attention, tree_recurrence
 from verbatim.training.memory import GIB
 from verbatim.training.prefix_tree import most_nodes
 from verbatim.training.sharding import ModelConfig
@@ -46,11 +48,12 @@ _DENSE = {
     "8B": (36, 4096, 12288, 32, False),
     "32B": (64, 5120, 25600, 64, False),
 }
-QWEN3: dict[str, dict[str, Any]] = {
-    name: dict(zip(_DENSE_SIZES, sizes, strict=True), model_type="qwen3", num_key_value_heads=8)
+_QWEN3 = dict(head_dim=128, vocab_size=151936)
+SHAPES: dict[str, dict[str, Any]] = {
+    name: dict(zip(_DENSE_SIZES, sizes, strict=True), model_type="qwen3", num_key_value_heads=8, **_QWEN3)
     for name, sizes in _DENSE.items()
 }
-QWEN3["30B-A3B"] = dict(
+SHAPES["30B-A3B"] = dict(
     model_type="qwen3_moe",
     num_hidden_layers=48,
     hidden_size=2048,
@@ -59,15 +62,33 @@ QWEN3["30B-A3B"] = dict(
     moe_intermediate_size=768,
     num_experts=128,
     num_experts_per_tok=8,
+    **_QWEN3,
 )
-# Each has a model, a rank for LoRA, GPUs and a context.
+SHAPES["Gemma 3 4B"] = dict(
+    model_type="gemma3_text",
+    num_hidden_layers=34,
+    hidden_size=2560,
+    intermediate_size=10240,
+    sliding_window=1024,
+)
+SHAPES["Qwen3.5 4B"] = dict(
+    model_type="qwen3_5_text",
+    num_hidden_layers=32,
+    hidden_size=2560,
+    intermediate_size=9216,
+    tie_word_embeddings=True,
+)
+# Each has a model, which is Qwen3 unless it is named, and the flags of a run. The first six are in docs/scaling.md.
 ROWS = [
-    ("1.7B", 0, "1x80", 32768),
-    ("4B", 32, "1x24", 4096),
-    ("8B", 32, "1x80", 32768),
-    ("8B", 0, "8x80", 131072),
-    ("30B-A3B", 0, "8x80", 32768),
-    ("32B", 0, "8x80", 16384),
+    ("1.7B", "--plan 1x80 --max-context-tokens 32768"),
+    ("4B", "--plan 1x24 --max-context-tokens 4096 --lora-rank 32"),
+    ("8B", "--plan 1x80 --max-context-tokens 32768 --lora-rank 32"),
+    ("8B", "--plan 8x80 --max-context-tokens 131072"),
+    ("30B-A3B", "--plan 8x80 --max-context-tokens 32768"),
+    ("32B", "--plan 8x80 --max-context-tokens 16384"),
+    ("Gemma 3 4B", "--plan 2x80 --max-context-tokens 8192"),
+    ("Qwen3.5 4B", "--plan 2x80 --max-context-tokens 2048 --micro-batch-tokens 2048"),
+    ("1.7B", "--plan 1x80 --max-context-tokens 1024 --dtype float32"),
 ]
 _BRANCHES = 8
 _TOLERANCE = 0.1
@@ -143,15 +164,15 @@ class _OneOfMany(Ranks):
 
 
 def _uncounted(function: Any) -> Any:
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any, **keywords: Any) -> Any:
         with _disable_current_modes():
-            return function(*arguments)
+            return function(*arguments, **keywords)
 
     return call
 
 
 @contextmanager
-def _as_on_a_gpu(counter: _Counter) -> Iterator[None]:
+def _as_on_a_gpu(counter: _Counter, config: ModelConfig) -> Iterator[None]:
     """Take the GPU's branches, and leave out what needs real numbers: the weights, and the start-up probe."""
     resize = torch.UntypedStorage.resize_
 
@@ -169,16 +190,20 @@ def _as_on_a_gpu(counter: _Counter) -> Iterator[None]:
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
 
+    def find_no_obstacle(root: Any, *_: Any) -> None:
+        tree_recurrence.install(root.model)
+
+    softmax_block = 512 * 4 * load_config(config.folder).vocab_size
     with (
         # peft moves weights in a way that fake tensors do not allow. They are all on the meta device until then.
         mock.patch.object(policy, "_empty_language_model", _uncounted(policy._empty_language_model)),
         mock.patch.object(policy, "Lora", _uncounted(policy.Lora)),
         mock.patch.object(torch.UntypedStorage, "resize_", noted_resize),
         mock.patch.object(policy, "load_shards", allocate),
-        mock.patch.object(policy, "find_obstacle", lambda *_: None),
+        mock.patch.object(policy, "find_obstacle", find_no_obstacle),
         mock.patch.object(optimizer, "_on_host", counter.on_host),
-        mock.patch.object(tree_attention, "_has_flash_kernel", lambda *_: True),
-        mock.patch.object(heads, "CPU_BLOCK_BYTES", 512 * 4 * 151936),
+        mock.patch.object(tree_attention, "_has_flash_kernel", lambda *_: config.dtype == torch.bfloat16),
+        mock.patch.object(heads, "CPU_BLOCK_BYTES", softmax_block),
     ):
         yield
 
@@ -198,33 +223,56 @@ def fullest_turns(micro_batch_tokens: int, context: int, micro_batches: int) -> 
     return list(zip(starts, turns, strict=False))
 
 
-def count(folder: Path, planned: plan.Plan, lora_rank: int) -> int:
-    """The most bytes that a step of two micro-batches holds."""
+def count(folder: Path, planned: plan.Plan, args: Any) -> dict[str, int]:
+    """The most bytes on the device in an update of two micro-batches and in the export, and a save's on the host."""
     settings = asdict(planned.settings)
     del settings["tensor_parallel"], settings["gpu_memory_fraction"]
-    config = ModelConfig(folder, torch.bfloat16, make_optimizer=make_optimizer, **settings)
-    turns = fullest_turns(config.micro_batch_tokens, planned.job.context, 2 * planned.gpus // config.sequence_parallel)
-    ranks = _OneOfMany(planned.gpus)
+    dtype = torch.float32 if planned.job.shape.width == 4 else torch.bfloat16
+    config = ModelConfig(folder, dtype, make_optimizer=make_optimizer, **settings)
+    gpus = planned.machine.gpus
+    turns = fullest_turns(config.micro_batch_tokens, planned.job.context, 2 * gpus // config.sequence_parallel)
+    ranks = _OneOfMany(gpus)
     mesh = ranks.mesh()
     counter = _Counter()
     try:
-        with _as_on_a_gpu(counter), mock.patch.object(ranks, "mesh", lambda _: mesh), counter:
-            trainer = policy.Policy(config, ranks, lora_rank=lora_rank)
+        with _as_on_a_gpu(counter, config), mock.patch.object(ranks, "mesh", lambda _: mesh), counter:
+            trainer = policy.Policy(config, ranks, lora_rank=args.lora_rank)
             trainer.score(turns, sum(turn.sampled_count for _, turn in turns), lambda logprobs, *_: logprobs.sum())
             trainer.step(lr=1e-6)
+            counts = {"update": counter.peak}
+
+            counter.peak = resting = counter.live
+            alone: Any = SimpleNamespace(rank=0, gather=lambda own: [own])  # No other rank has the same shards.
+            shards.copied_to_host(shards.own_shards(trainer.state(), alone))
+            counts["save"] = counter.peak - resting  # All that it makes is counted as the host's.
+
+            counter.peak = counter.live
+            deque(trainer.full_weights(), maxlen=0)
+            counts["export"] = counter.peak
     finally:
         dist.destroy_process_group()
-    return counter.peak
+    return counts
 
 
-def plan_of(folder: Path, shape: dict[str, Any], flags: list[str]) -> plan.Plan:
-    """Write a config of this shape into `folder`, and plan a run of it."""
-    AutoConfig.for_model(**shape, head_dim=128, vocab_size=151936, max_position_embeddings=131072).save_pretrained(
-        folder
-    )
-    args = train_grpo.parse(["--model", str(folder), *flags])
-    gpus, gib = args.plan
-    return plan.choose(plan.Job.from_flags(args, has_critic=False), plan.given_settings(args), gpus, gpus, gib * GIB)
+def save_config(folder: Path, name: str, layers: int | None = None) -> Path:
+    shape = SHAPES[name] | ({"num_hidden_layers": layers} if layers else {})
+    AutoConfig.for_model(**shape, max_position_embeddings=131072).save_pretrained(folder)
+    return folder
+
+
+def _agrees(name: str, flags: str, layers: int | None) -> bool:
+    """Whether the row fits, and its plan is within a tenth of its count. The export's plan is only an upper limit."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = save_config(Path(scratch), name, layers)
+        args = train_grpo.parse(["--model", str(folder), *flags.split()])
+        planned = plan.plan_of(args)
+        counted = count(folder, planned, args)
+    expected = {"update": planned.update_bytes, "save": planned.saved_bytes, "export": planned.export_bytes}
+    print(f"{name}, {flags}\n  {planned.settings}\n  The cache holds {planned.cached_episodes:.1f} episodes.")
+    for phase, size in expected.items():
+        print(f"  {phase}: planned {size / GIB:.1f} GiB, counted {counted[phase] / GIB:.1f}", flush=True)
+    is_close = all(abs(expected[phase] - counted[phase]) <= _TOLERANCE * counted[phase] for phase in ("update", "save"))
+    return planned.fits and is_close and counted["export"] <= 1.01 * expected["export"]
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -236,23 +284,8 @@ def main(argv: list[str] | None = None) -> int:
     )
     args = parser.parse_args(argv)
     quiet_libraries()
-    status = 0
-    for number in args.rows:
-        name, lora_rank, gpus, context = ROWS[number - 1]
-        shape = QWEN3[name] | {"num_hidden_layers": args.layers or QWEN3[name]["num_hidden_layers"]}
-        flags = f"--plan {gpus} --lora-rank {lora_rank} --max-context-tokens {context}".split()
-        with tempfile.TemporaryDirectory() as folder:
-            planned = plan_of(Path(folder), shape, flags)
-            counted = count(Path(folder), planned, lora_rank)
-        expected = planned.phases["update"]
-        print(
-            f"{name}, {' '.join(flags)}: planned {expected / GIB:.1f} GiB, counted {counted / GIB:.1f}. "
-            f"The cache holds {planned.cached_episodes:.1f} episodes. {planned.settings}",
-            flush=True,
-        )
-        if planned.shortfall or abs(expected - counted) > _TOLERANCE * counted:
-            status = 1
-    return status
+    results = [_agrees(*ROWS[number - 1], args.layers) for number in args.rows]
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":

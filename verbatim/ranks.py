@@ -43,6 +43,14 @@ def without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+def check_engine_size(tensor_parallel: int, rank_count: int) -> None:
+    if rank_count % tensor_parallel:
+        raise UserError(
+            f"--tensor-parallel {tensor_parallel} must divide the number of ranks, {rank_count}. "
+            f"Start with: torchrun --nproc-per-node {tensor_parallel}"
+        )
+
+
 class Ranks:
     """Each run of `tensor_parallel` ranks shares one engine. The first of them, the leader, runs its envs."""
 
@@ -54,11 +62,7 @@ class Ranks:
         self.rank = int(os.environ["RANK"])
         self.count = int(os.environ["WORLD_SIZE"])
         self.per_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.count))
-        if self.count % tensor_parallel:
-            raise UserError(
-                f"--tensor-parallel {tensor_parallel} must divide the number of ranks, {self.count}. "
-                f"Start with: torchrun --nproc-per-node {tensor_parallel}"
-            )
+        check_engine_size(tensor_parallel, self.count)
         self.device = self._pick_device()
         if self.per_node == self.count:  # one machine: listen on loopback only
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

@@ -3,6 +3,7 @@
 import pytest
 import runs
 
+import rollout
 import train_grpo
 from chat_template import ChatTemplate
 from episode import Episode, Turn
@@ -22,3 +23,16 @@ def test_engines_that_will_idle_are_counted_at_start_up(tiny_model, tmp_path, ra
     args = train_grpo.parse(runs.flags(tiny_model(), tmp_path))
     train_grpo._checked_rollout(args, Inputs(args, ranks, ChatTemplate, None, args.model))
     assert "6 of 8 engines will idle" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("is_main", "order"), [(True, ["read", "meet"]), (False, ["meet", "read"])])
+def test_the_other_ranks_read_the_data_only_after_rank_0(is_main, order, tiny_model, tmp_path, ranks, monkeypatch):
+    args = train_grpo.parse(runs.flags(tiny_model(), tmp_path))
+    inputs = Inputs(args, ranks, ChatTemplate, None, args.model)
+    events = []
+    load = rollout.load_tasks
+    monkeypatch.setattr(rollout, "load_tasks", lambda *given: events.append("read") or load(*given))
+    monkeypatch.setattr(ranks, "gather", lambda value: events.append("meet") or [value])
+    monkeypatch.setattr(ranks, "is_main", is_main)
+    train_grpo._checked_rollout(args, inputs)
+    assert events[:2] == order

@@ -375,7 +375,8 @@ def add_optimizer_flags(parser: Parser, lr: float) -> None:
     add("--offload-optimizer", kind=Kind.MEMORY, action="store_true",
         help="Keep AdamW's moments on the host, and bring them to the device for one weight at a time.")
     add("--plan", kind=Kind.ONE_START, type=_devices, metavar="GPUSxGIB",
-        help="Such as 8x80. Print what the run needs on 8 GPUs of 80 GiB, and exit with 0 if it fits and 1 if not.")
+        help="Such as 8x80. Print what the run needs on 8 GPUs of 80 GiB. Exit with 0 if it fits, with 1 if it does "
+             "not or a start would refuse the flags, and with 2 if the model cannot be counted.")
     add("--hybrid-shard", kind=Kind.FREE, action="store_true",
         help="Shard the model within each node, and replicate it across nodes.")
 

@@ -21,11 +21,11 @@ _TRIAL_TASKS = 1000  # How many tasks to try, at most.
 _TRIAL_FAILURES = 4  # The env is taken to be broken if this many fail before any other is tried.
 
 
-def choose_engine(name: str, tensor_parallel: int, kwargs: dict[str, Any]) -> str:
+def choose_engine(name: str, tensor_parallel: int, kwargs: dict[str, Any], assumes_vllm: bool = False) -> str:
     """The engine that --engine means. It refuses flags that this engine cannot honour."""
     from verbatim.sampling.vllm_start import check_kwargs
 
-    has_vllm = importlib.util.find_spec("vllm") is not None
+    has_vllm = assumes_vllm or importlib.util.find_spec("vllm") is not None
     if name == "auto":
         name = "vllm" if has_vllm else "transformers"
     if name == "vllm" and not has_vllm:
