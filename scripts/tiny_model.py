@@ -11,6 +11,7 @@ import random
 import shutil
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -24,12 +25,58 @@ import train_sft
 from envs import Message, Reply
 from verbatim.model_files import quiet_libraries
 from verbatim.run.shared_flags import make_parser
+from verbatim.templates.renderer import read_template
 from verbatim.user_error import UserError, run_script
 
+# It learns a small game in a minute on a CPU. With transformers' usual initializer_range of 0.02, it does not.
+TINY_LLAMA = dict(
+    model_type="llama",
+    num_hidden_layers=2,
+    hidden_size=128,
+    intermediate_size=256,
+    num_attention_heads=4,
+    vocab_size=384,
+    initializer_range=0.1,
+)
 _EPISODES = 300
 _MOST_TURNS = 12
 # Random moves teach it to ignore its prompt, so with more steps than the format needs, RL is slower to start.
 _SFT_FLAGS = "--steps 40 --prompts-per-step 16 --lr 1e-3 --lr-schedule linear --eval-every 0 --save-every 0"
+
+
+def save_random_model(folder: Path, shape: dict[str, Any], device: str = "cpu", texts: Sequence[str] = ()) -> Path:
+    """Save a model with random weights. They are drawn on `device`, since a CPU takes a minute to draw many.
+
+    Its tokenizer has a token for each byte, and for the commonest words of `texts`.
+    """
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    tokenizer = make_tokenizer(texts, shape["vocab_size"])
+    end_id = tokenizer.eos_token_id
+    config = AutoConfig.for_model(**shape, bos_token_id=None, eos_token_id=end_id, pad_token_id=end_id)
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def make_tokenizer(texts: Sequence[str], most_ids: int) -> Any:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    markers = ["<|im_start|>", "<|im_end|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(vocab_size=most_ids - len(markers), initial_alphabet=alphabet, show_progress=False)
+    core.train_from_iterator(texts, trainer)
+    core.add_special_tokens(markers)
+    template = read_template("chatml", None)
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=template)
 
 
 def _random_conversations(env_class: Any) -> list[list[Message]]:
@@ -54,8 +101,6 @@ def _random_conversations(env_class: Any) -> list[list[Message]]:
 
 
 def _make(env_class: Any, folder: Path) -> int:
-    import torch
-    from support.random_models import TINY_LLAMA, save_random_model
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
@@ -63,7 +108,7 @@ def _make(env_class: Any, folder: Path) -> int:
     conversations = _random_conversations(env_class)
     texts = [message[key] for messages in conversations for message in messages for key in ("role", "content")]
     with tempfile.TemporaryDirectory() as scratch:
-        untrained = save_random_model(Path(scratch, "untrained"), TINY_LLAMA, torch.device("cpu"), texts)
+        untrained = save_random_model(Path(scratch, "untrained"), TINY_LLAMA, texts=texts)
         data = Path(scratch, "random_moves.jsonl")
         data.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in conversations))
         places = ["--model", str(untrained), "--data", str(data), "--out", str(Path(scratch, "sft"))]

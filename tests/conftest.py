@@ -20,10 +20,14 @@ if importlib.util.find_spec("hypothesis"):  # The tests for GPUs do without it.
     settings.load_profile("seeded")
 
 
+def names_only_gpu_tests(config):
+    return all("test_gpu.py" in path for path in config.args)
+
+
 def asks_for_gpu_tests(config):
     """By `-m gpu`, or by naming only tests/test_gpu.py."""
     by_mark = re.search(r"(?<!not )\bgpu\b", config.option.markexpr)
-    return bool(by_mark) or all("test_gpu.py" in path for path in config.args)
+    return bool(by_mark) or names_only_gpu_tests(config)
 
 
 def vllm_is_for_gpus():
@@ -56,7 +60,7 @@ def passes_engine_vllm(item):
     return "'--engine', 'vllm'" in repr(parameters)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     import torch
 
     lacks_vllm = importlib.util.find_spec("vllm") is None
@@ -64,7 +68,8 @@ def pytest_collection_modifyitems(items):
         if lacks_vllm and passes_engine_vllm(item):
             item.add_marker(pytest.mark.skip(reason="needs a vLLM that runs here"))
         if item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and -m gpu"))
+            can_run = torch.cuda.is_available() or names_only_gpu_tests(config)  # They then take a tiny size.
+            item.add_marker(pytest.mark.skipif(not can_run, reason="needs a GPU, and -m gpu"))
         elif not (item.get_closest_marker("slow") or item.get_closest_marker("long")):
             item.add_marker(pytest.mark.fast)
 

@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from support.random_models import make_tokenizer
+from tiny_model import make_tokenizer
 
 import train_grpo
 from benchmarks.stand_ins import LOGPROB, STEP_SECONDS, BackgroundEngine, FirstRank, ScriptedEngine

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from support.random_models import TINY_LLAMA, save_random_model
+from tiny_model import TINY_LLAMA, save_random_model
 
 from benchmarks.table import show, show_speedup
 from benchmarks.trainers import KV_CACHE_GIB, Measured, Workload, ours, serve, trl
@@ -103,7 +103,7 @@ def tiny_model(args: Namespace) -> None:
     """With a model this small, the time outside the engine shows."""
     workload = Workload(prompts=16, turn_tokens=3, turns=10, batched=True, engine="transformers", tells_score=True)
     with tempfile.TemporaryDirectory() as folder:
-        model = save_random_model(Path(folder), TINY_LLAMA, torch.device("cpu"))
+        model = save_random_model(Path(folder), TINY_LLAMA)
         (own,) = _race(Namespace(**vars(args) | {"model": str(model)}), _counting(999), [(ours, workload)])
     name = "a tiny model, 16 x 8 x 10 turns of 3 tokens"
     _share("the loop's own Python", name, own["time/rollout"] - own["time/engine"], own, "rollout")

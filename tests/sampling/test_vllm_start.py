@@ -102,7 +102,9 @@ def test_a_b200_without_flashinfers_kernels_gets_an_attention_that_needs_none(op
     assert options_for("cuda", capability=(10, 0))["attention_backend"] == "TRITON_ATTN"
     assert options_for("cuda", capability=(10, 0), attention_backend="FLASH_ATTN")["attention_backend"] == "FLASH_ATTN"
     find = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: name == "flashinfer_cubin" or find(name, *rest))
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *rest: name == "flashinfer_cubin" or find(name, *rest)
+    )
     assert "attention_backend" not in options_for("cuda", capability=(10, 0))
 
 

@@ -1,1 +1,0 @@
-"""What the commands in scripts/ import or start. Nothing here is typed."""
