@@ -284,7 +284,8 @@ def main(argv: list[str] | None = None) -> int:
     )
     args = parser.parse_args(argv)
     quiet_libraries()
-    results = [_agrees(*ROWS[number - 1], args.layers) for number in args.rows]
+    rows = [ROWS[number - 1] for number in args.rows]
+    results = [_agrees(name, flags, args.layers) for name, flags in rows]
     return 0 if all(results) else 1
 
 

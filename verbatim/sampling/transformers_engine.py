@@ -479,7 +479,8 @@ def _grouped_sdpa(module: Any, query: torch.Tensor, key: torch.Tensor, *rest: An
     grouped = query.reshape(rows, key.size(1), -1, head_size)
     if start := kwargs.get("shared_start"):
         value, mask = rest
-        output = _attend_with_start(grouped, key, value, mask, *start[module.layer_idx], kwargs["scaling"])
+        start_key, start_value = start[module.layer_idx]
+        output = _attend_with_start(grouped, key, value, mask, start_key, start_value, kwargs["scaling"])
     elif heads == key.size(1):
         return sdpa_attention_forward(module, query, key, *rest, **kwargs)
     else:

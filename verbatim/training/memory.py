@@ -20,8 +20,8 @@ GIB = 2**30
 _GEMMA_3 = ("gemma3", "gemma3_text")
 _QWEN_3_5 = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 # Their layers are attention or a gated delta rule, and then a gated MLP or experts, as the formulas assume.
-FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "granite", "smollm3", "phi3")
-FAMILIES += _GEMMA_3 + _QWEN_3_5
+_PLAIN = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "granite", "smollm3", "phi3")
+FAMILIES = _PLAIN + _GEMMA_3 + _QWEN_3_5
 
 _KEYS_PER_NODE = 0.8 * KEYS_PER_BUDGET_TOKEN  # Branches add up to a quarter to the nodes of a long path.
 _RECURRENT = "linear_attention"
