@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from verbatim.hardware import refuse_unusable_gpus
-from verbatim.user_error import UserError, catch_stop_signals
+from verbatim.hardware import refuse_unusable_gpus, use_expandable_segments
+from verbatim.user_error import UserError, catch_stop_signals, failing_together
 
 T = TypeVar("T")
 
@@ -43,6 +43,14 @@ def without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+def check_engine_size(tensor_parallel: int, rank_count: int) -> None:
+    if rank_count % tensor_parallel:
+        raise UserError(
+            f"--tensor-parallel {tensor_parallel} must divide the number of ranks, {rank_count}. "
+            f"Start with: torchrun --nproc-per-node {tensor_parallel}"
+        )
+
+
 class Ranks:
     """Each run of `tensor_parallel` ranks shares one engine. The first of them, the leader, runs its envs."""
 
@@ -54,11 +62,7 @@ class Ranks:
         self.rank = int(os.environ["RANK"])
         self.count = int(os.environ["WORLD_SIZE"])
         self.per_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.count))
-        if self.count % tensor_parallel:
-            raise UserError(
-                f"--tensor-parallel {tensor_parallel} must divide the number of ranks, {self.count}. "
-                f"Start with: torchrun --nproc-per-node {tensor_parallel}"
-            )
+        check_engine_size(tensor_parallel, self.count)
         self.device = self._pick_device()
         if self.per_node == self.count:  # one machine: listen on loopback only
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -87,6 +91,7 @@ class Ranks:
         if self.per_node > torch.cuda.device_count():
             raise UserError(f"{self.per_node} ranks on a node with {torch.cuda.device_count()} GPUs. Use one a GPU.")
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        use_expandable_segments()
         torch.cuda.set_device(device)
         return device
 
@@ -122,6 +127,12 @@ class Ranks:
         """Run `work` on rank 0 while the others wait. All of them get its result."""
         result: Any = work() if self.is_main else None
         return self.gather(result)[0]
+
+    def main_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0, and then on the others, which find what it has downloaded in the cache."""
+        with failing_together(self):
+            results = [work()] if self.is_main else []
+        return results[0] if results else work()
 
     def all_arrive(self) -> bool:
         """After an error: whether every rank gets here soon. The others may be stuck in a collective."""
