@@ -300,7 +300,9 @@ def load_policy(
     return policy
 
 
-def export_checkpoint(checkpoint: Path, target: Path, model: str | None = None) -> ChatTemplate:
+def export_checkpoint(
+    checkpoint: Path, target: Path, model: str | None = None, dtype: str | None = None
+) -> ChatTemplate:
     """Write it as a Hugging Face folder. `model` is the one that its run started from, if that has moved."""
     import torch
 
@@ -319,7 +321,8 @@ def export_checkpoint(checkpoint: Path, target: Path, model: str | None = None) 
     inputs.checked_revision("model", "the LoRA adapter" if flags.lora_rank else None)
     inputs.use_template_of(record)
     policy = load_policy(checkpoint.resolve(), record, ModelConfig(inputs.model_folder, torch.float32), inputs.ranks)
-    export(folder, policy, inputs.template, model or flags.model, record.folder)
+    dtype = dtype or record.flags.get("export_dtype", "float32")
+    export(folder, policy, inputs.template, model or flags.model, record.folder, dtype)
     return inputs.template
 
 
@@ -328,9 +331,14 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("checkpoint", type=Path, help="A folder such as RUN/checkpoints/step-000010.")
     parser.add_argument("folder", type=Path, help="A new folder for the model. A LoRA adapter goes beside it.")
     parser.add_argument("--model", help="The model that the run started from, if it has moved since.")
+    parser.add_argument(
+        "--export-dtype",
+        choices=shared_flags.EXPORT_DTYPES,
+        help="The precision of the weights. If not given, it is the run's --export-dtype, which is float32 by default.",
+    )
     args = parser.parse_args(argv)
     quiet_libraries()
-    template = export_checkpoint(args.checkpoint, args.folder, args.model)
+    template = export_checkpoint(args.checkpoint, args.folder, args.model, args.export_dtype)
     say(f"wrote {args.folder}")
     say(f"to serve it: {serve_command(template, args.folder)}")
 

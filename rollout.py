@@ -297,6 +297,7 @@ class Rollout:
             kwargs=args.engine_kwargs,
             processor_kwargs=args.processor_kwargs,
             lora_rank=lora_rank,
+            fp32_head=self._inputs.fp32_head,
         )
         engine_class = VllmEngine if self._engine_name == "vllm" else TransformersEngine
         return engine_class(config, self._inputs.ranks)
@@ -518,7 +519,11 @@ class _Scoring:
 
         inputs = self.inputs
         config = ModelConfig(
-            inputs.model_folder, inputs.dtype, offload=True, processor_kwargs=self._args.processor_kwargs
+            inputs.model_folder,
+            inputs.dtype,
+            offload=True,
+            processor_kwargs=self._args.processor_kwargs,
+            fp32_head=inputs.fp32_head,
         )
         if self._origin:
             return load_policy(self._path, self._origin, config, inputs.ranks, temperature)

@@ -512,6 +512,7 @@ class Run:
         from update import make_optimizer
         from verbatim.run.draws import Draws
         from verbatim.run.handover import Handover
+        from verbatim.training.lora import check_can_stop
 
         args = self.args
         training = self._training
@@ -519,12 +520,15 @@ class Run:
         self.template = inputs.template
         self._rollout = rollout = _checked_rollout(args, inputs)
         config = replace(inputs.model_config(make_optimizer), offload=args.offload)
+        if args.lora_rank and not args.stop:
+            check_can_stop(inputs.model_folder, inputs.template)
         model_reader = "the KL's reference" if args.kl_coef else rollout.model_reader
         training.claim(model_reader, rollout.evaluation_hash())
 
         # Start vLLM before the trainer: it sizes its cache from the GPU memory that is free.
         self._sampler = sampler = training.stack.enter_context(rollout.started(args.lora_rank))
         sampler.engine.sleep()
+        training.before_export = self._put_engine_to_sleep
         self.objective = make_objective(args, inputs)
         self.policy, self.critic, self.reference = load_models(args, config, inputs.ranks)
         self.teacher = rollout.prepare(self.policy)
@@ -541,6 +545,10 @@ class Run:
         if training.done == training.last_step < args.steps:
             say(f"warning: --max-sampled-tokens {args.max_sampled_tokens} leaves no step to take. Raise it to go on.")
         self._handover.to_engine(training.done)
+
+    def _put_engine_to_sleep(self) -> None:
+        self._rollout.rest()
+        self._sampler.engine.sleep()
 
     def _retrying(self, attempt: Callable[[], Any]) -> Any:
         """Call `attempt` until most of its episodes hold up. The wait doubles each time."""

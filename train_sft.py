@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
     from verbatim.training.policy import Policy
 
+_CHECKED_CONVERSATIONS = 128  # Under LoRA, this many are searched for tokens that it cannot teach.
+
 
 # fmt: off
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -91,6 +93,7 @@ def train(args: argparse.Namespace) -> None:
     """Run or resume the training that the flags describe."""
     from update import make_optimizer
     from verbatim.run.training import Training
+    from verbatim.training.lora import check_can_write
     from verbatim.training.policy import Policy
 
     with Training(args, "train_sft", ChatTemplate, Checkpoints) as run:
@@ -99,6 +102,10 @@ def train(args: argparse.Namespace) -> None:
         data, eval_sets = run.ranks.main_first(
             lambda: load_conversations(args, inputs.template, inputs.max_context_tokens, inputs.data_record)
         )
+        if args.lora_rank:
+            sample = data.batch(args.seed, 1, _CHECKED_CONVERSATIONS)
+            trained_ids = {id for episode in sample for turn in episode.turns for id in turn.sampled_ids}
+            check_can_write(inputs.model_folder, inputs.template, trained_ids)
         replies = [turn.sampled_ids for episodes in eval_sets.values() for one in episodes for turn in one.turns]
         run.claim(model_reader=None, evaluation=content_hash(replies) if eval_sets else None)
 

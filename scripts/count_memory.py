@@ -32,6 +32,7 @@ from transformers import AutoConfig
 import train_grpo
 from episode import Turn
 from update import make_optimizer
+from verbatim import fp32_head
 from verbatim.model_files import load_config, quiet_libraries
 from verbatim.ranks import Ranks
 from verbatim.run import plan, shards, shared_flags
@@ -197,11 +198,12 @@ def _as_on_a_gpu(counter: _Counter, config: ModelConfig) -> Iterator[None]:
     with (
         # peft moves weights in a way that fake tensors do not allow. They are all on the meta device until then.
         mock.patch.object(policy, "_empty_language_model", _uncounted(policy._empty_language_model)),
+        mock.patch.object(fp32_head, "_multiplies_into_fp32", lambda _: True),
         mock.patch.object(policy, "Lora", _uncounted(policy.Lora)),
         mock.patch.object(torch.UntypedStorage, "resize_", noted_resize),
         mock.patch.object(policy, "load_shards", allocate),
         mock.patch.object(policy, "find_obstacle", find_no_obstacle),
-        mock.patch.object(optimizer, "_on_host", counter.on_host),
+        mock.patch.object(optimizer, "on_host", counter.on_host),
         mock.patch.object(tree_attention, "_has_flash_kernel", lambda *_: config.dtype == torch.bfloat16),
         mock.patch.object(heads, "CPU_BLOCK_BYTES", softmax_block),
     ):
@@ -228,7 +230,7 @@ def count(folder: Path, planned: plan.Plan, args: Any) -> dict[str, int]:
     settings = asdict(planned.settings)
     del settings["tensor_parallel"], settings["gpu_memory_fraction"]
     dtype = torch.float32 if planned.job.shape.width == 4 else torch.bfloat16
-    config = ModelConfig(folder, dtype, make_optimizer=make_optimizer, **settings)
+    config = ModelConfig(folder, dtype, make_optimizer=make_optimizer, fp32_head=dtype != torch.float32, **settings)
     gpus = planned.machine.gpus
     turns = fullest_turns(config.micro_batch_tokens, planned.job.context, 2 * gpus // config.sequence_parallel)
     ranks = _OneOfMany(gpus)

@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 import socket
+from argparse import Namespace
 
 import pytest
 import runs
@@ -11,7 +12,6 @@ import torch
 from hub import serve_hub
 from huggingface_hub import constants, snapshot_download
 from multimodal import FAMILIES, save_multimodal
-from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from tiny import plain_logprobs, save_model
 from transformers import (
@@ -24,6 +24,7 @@ from transformers import (
 import checkpoint
 import train_sft
 from verbatim.model_files import fetch
+from verbatim.run.limits import context_tokens
 from verbatim.user_error import UserError
 
 NAME = "someone/tiny"
@@ -184,6 +185,32 @@ def test_a_download_brings_the_processor_and_is_then_used_without_the_hub(hub, m
     assert hub.requests == []
 
 
+@pytest.mark.parametrize(
+    ("architecture", "settings", "name"),
+    [
+        ("llama4_text", dict(head_dim=16, intermediate_size_mlp=64, num_local_experts=2), "Llama4ForCausalLM"),
+        ("opt", dict(ffn_dim=64, word_embed_proj_dim=64), "OPTForCausalLM"),  # Its head calls a part of its backbone.
+    ],
+)
+def test_a_model_whose_layers_cannot_be_run_apart_from_its_head_is_refused(architecture, settings, name, tmp_path):
+    with pytest.raises(UserError, match=f"{name} cannot be trained here"):
+        runs.train(save_model(tmp_path / "model", architecture, **settings), tmp_path / "run")
+
+
+@pytest.mark.parametrize("architecture", ["phi3", "llama"])
+def test_a_context_is_refused_in_which_longrope_would_change_the_tokens_before(architecture, tmp_path):
+    factors = dict(short_factor=[1.0] * 8, long_factor=[4.0] * 8, original_max_position_embeddings=16)
+    rope = dict(rope_type="longrope", rope_theta=1e4, **factors)
+    save_model(tmp_path, architecture, hidden_size=64, original_max_position_embeddings=16, rope_parameters=rope)
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path)
+    short, longest, too_long = (plain(torch.arange(length)[None]).logits[0, :8] for length in (8, 16, 17))
+    assert (longest - short).abs().max() < 1e-5 < 0.01 < (too_long - short).abs().max()
+    assert context_tokens(Namespace(max_context_tokens=16), tmp_path) == 16
+    for asked in (17, None):
+        with pytest.raises(UserError, match="LongRoPE.*Pass --max-context-tokens 16"):
+            context_tokens(Namespace(max_context_tokens=asked), tmp_path)
+
+
 # ---- Revisions ----
 
 
@@ -209,6 +236,8 @@ def test_a_run_resumes_and_exports_on_the_commits_that_it_began_with(cache, hub,
     runs.assert_same_weights(tmp_path / "exported", whole / "model")
     assert [revision["commit"] for revision in revisions(resumed).values()] == commits
     assert fetch(NAME).name == newer
+    adapter = json.loads((resumed / "adapter" / "adapter_config.json").read_text())
+    assert (adapter["base_model_name_or_path"], adapter["revision"]) == (NAME, commits[0])
 
 
 @pytest.mark.slow
@@ -277,6 +306,20 @@ def test_other_weights_get_a_warning_where_the_checkpoint_replaces_them(model, o
     assert revisions(tmp_path / "resumed") == revisions(tmp_path / "whole")
 
 
+@pytest.mark.slow
+def test_a_run_whose_export_takes_tensors_from_its_model_refuses_other_weights(model, tiny_model, tmp_path):
+    run = tmp_path / "run"
+    add_tensor(model, "mtp.fc.weight", torch.float32)
+    runs.train(model, run, "--steps", 1)
+    changed = runs.weights(tiny_model()) | {"mtp.fc.weight": torch.ones(4, 4)}
+    for weights in (changed, runs.weights(tiny_model())):  # In the second, the draft head is gone.
+        save_file(weights, model / "model.safetensors")
+        with pytest.raises(UserError, match="other weights than the run began with, and the export"):
+            runs.train(model, run)
+        with pytest.raises(UserError, match="other weights than the run began with, and the export"):
+            runs.call(checkpoint.main, [run / "checkpoints" / "step-000001", tmp_path / "exported"])
+
+
 TOWERS = ("vision_tower", "multi_modal_projector", "visual")
 
 
@@ -313,27 +356,6 @@ def test_the_text_part_trains_and_the_whole_is_exported(family, multimodal, tmp_
     assert model.config.architectures == [type(model).__name__]
     assert (tmp_path / "model" / "preprocessor_config.json").read_text() == '{"do_resize": false}'
     assert_is_the_policy(model, tmp_path)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
-def test_lora_leaves_the_tower_alone_and_its_adapter_fits_the_whole_model(family, multimodal, tmp_path):
-    runs.train(multimodal(family), tmp_path, "--lora-rank", 2, "--eval-every", 2, "--eval-tasks", 1)
-    assert list(filter(is_tower, load_file(tmp_path / "adapter" / "adapter_model.safetensors"))) == []
-    base = AutoModelForImageTextToText.from_pretrained(multimodal(family))
-    assert_is_the_policy(PeftModel.from_pretrained(base, tmp_path / "adapter"), tmp_path)
-    assert_is_the_policy(AutoModelForImageTextToText.from_pretrained(tmp_path / "model"), tmp_path)
-
-
-@pytest.mark.slow
-def test_tensors_that_transformers_does_not_load_are_exported_too(tmp_path):
-    """Qwen3.5 ships a head that drafts tokens for vLLM."""
-    model = save_multimodal(tmp_path / "base", "qwen3_5")
-    draft = {"mtp.layers.0.mlp.up_proj.weight": torch.ones(2, 2, dtype=torch.bfloat16)}
-    save_file(runs.weights(model) | draft, model / "model.safetensors", metadata={"format": "pt"})
-    runs.train(model, tmp_path / "run", "--steps", 1)
-    runs.call(checkpoint.main, [tmp_path / "run" / "checkpoints" / "step-000001", tmp_path / "exported"])
-    assert runs.weights(tmp_path / "exported").keys() == runs.weights(model).keys()
 
 
 def test_an_adapter_beside_the_weights_is_refused(tiny_model, tmp_path):

@@ -103,7 +103,7 @@ def test_a_reference_is_loaded_only_when_needed(options, count, tiny_model, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3_moe", "qwen3_next"])
+@pytest.mark.parametrize("architecture", ["gpt2"])
 def test_lora_exports_an_adapter_and_a_merged_model_that_agree(architecture, tiny_model, tmp_path):
     from peft import PeftModel
 

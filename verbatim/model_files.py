@@ -1,4 +1,4 @@
-"""A model's files: finding them, checking them, and writing new ones. None of this holds the weights in memory."""
+"""A model's files: finding them, checking them, and what they say about the model. None of this loads the weights."""
 
 import hashlib
 import json
@@ -6,9 +6,7 @@ import logging
 import os
 import re
 import shlex
-import shutil
 import warnings
-from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,7 +26,7 @@ if TYPE_CHECKING:
 
 # The configuration, the tokenizer, the chat template, and a multimodal model's processor.
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-SHARD_BYTES = 4 * 2**30
+PROCESSOR_FILES = "*processor_config.json"
 
 
 def quiet_libraries() -> None:
@@ -140,6 +138,11 @@ def _check_folder(name: str, folder: Path, weights: bool) -> None:
             f"{name} is a run's folder, and holds no tokenizer. Pass its model/, "
             "or export one of its checkpoints with checkpoint.py."
         )
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise UserError(
+            f"{name} is a LoRA adapter, and no whole model. If a run wrote it, pass the model/ beside it, which has "
+            "the adapter merged in. Otherwise merge it with peft's merge_and_unload, and save that with its tokenizer."
+        )
     if weights:
         _check_config(name, folder)
     if not has_tokenizer:
@@ -168,7 +171,7 @@ def _missing_file(folder: Path, weights: bool) -> str | None:
     return None
 
 
-# ---- Reading and writing a model's folder ----
+# ---- Reading a model's folder ----
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -190,6 +193,15 @@ def load_config(folder: Path) -> Any:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read the configuration of {folder}: {first_line(error)}") from None
+
+
+def longrope_switch(config: Any) -> int | None:
+    """The length at which LongRoPE changes from its short rotations to its long ones, or None for any other RoPE."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    for one in [rope, *rope.values()]:  # Each type of layer may have a RoPE of its own.
+        if isinstance(one, dict) and one.get("rope_type") == "longrope":
+            return one["original_max_position_embeddings"]
+    return None
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -222,48 +234,14 @@ def end_token_ids(folder: Path) -> list[int]:
     return []
 
 
-def write_weights(folder: Path, weights: Iterable[tuple[str, "torch.Tensor"]]) -> None:
-    """Write safetensors files in the layout of `from_pretrained`, holding one file's worth at a time."""
-    from safetensors.torch import save_file
-
-    shard: dict[str, torch.Tensor] = {}
-    file_of: dict[str, str] = {}
-    total_bytes = 0
-    shard_bytes = 0
-
-    def flush(file: str) -> None:
-        save_file(shard, folder / file, metadata={"format": "pt"})
-        file_of.update(dict.fromkeys(shard, file))
-        shard.clear()
-
-    def next_file() -> str:
-        files_written = len(set(file_of.values()))
-        return f"model-{files_written + 1:05d}.safetensors"
-
-    for name, tensor in weights:
-        if shard and shard_bytes + tensor.nbytes > SHARD_BYTES:
-            flush(next_file())
-            shard_bytes = 0
-        shard[name] = tensor.to("cpu", copy=True).contiguous()
-        shard_bytes += tensor.nbytes
-        total_bytes += tensor.nbytes
-    if not file_of:  # it all fits in one file, which needs no index
-        flush("model.safetensors")
-        return
-    flush(next_file())
-    index = {"metadata": {"total_size": total_bytes}, "weight_map": file_of}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-
-
 # ---- Refusing files that are damaged, and weights that are quantized ----
 
 _LFS_POINTER_START = b"version https://git-lfs"
-_PROCESSOR_FILES = "*processor_config.json"
 # Only files that get read are checked. A folder may hold others, such as another trainer's log.
 _SETTINGS_FILES = [
     "config.json",
     "generation_config.json",
-    _PROCESSOR_FILES,
+    PROCESSOR_FILES,
     "chat_template.*",
     "tokenizer*.json",
     "special_tokens_map.json",
@@ -358,13 +336,19 @@ def damaged(file: Path, cause: str) -> UserError:
 
 
 def _how_to_replace(file: Path) -> str:
-    """Advice on getting the file again. The Hub's cache keeps it as models--OWNER--NAME/snapshots/COMMIT/FILE."""
     snapshot = file.absolute().parent
-    repository = snapshot.parent.parent.name
-    if snapshot.parent.name != "snapshots" or not repository.startswith("models--"):
+    name = name_on_hub(snapshot)
+    if name is None:
         return "Copy or download it again."
-    name = repository.removeprefix("models--").replace("--", "/")
     return f"Download it again: hf download {name} {file.name} --revision {snapshot.name} --force-download"
+
+
+def name_on_hub(folder: Path) -> str | None:
+    """The name of a model in the Hub's cache, which keeps it as models--OWNER--NAME/snapshots/COMMIT."""
+    repository = folder.parent.parent.name
+    if folder.parent.name != "snapshots" or not repository.startswith("models--"):
+        return None
+    return repository.removeprefix("models--").replace("--", "/")
 
 
 # ---- The version of a model that a run began with, which all ranks, a resume and an export must use ----
@@ -376,11 +360,15 @@ _LONG_READ_BYTES = 2 * 2**30
 class Revision:
     commit: str | None = None  # on the Hub; None for a local folder
     weights_sha256: str | None = None  # None if the weights are not loaded here, as with a pool of reward models
+    names_sha256: str | None = None  # of the tensors' names; None also where that was not recorded
 
     def has_other_weights(self, other: "Revision") -> bool:
         if self.weights_sha256 is None or other.weights_sha256 is None:
             return False
         return self.weights_sha256 != other.weights_sha256
+
+    def has_other_names(self, other: "Revision") -> bool:
+        return self.names_sha256 is not None and self.names_sha256 != other.names_sha256
 
 
 @dataclass
@@ -417,7 +405,14 @@ class ModelSource:
         hashes = set(ranks.gather(own)) - {None}
         if len(hashes) > 1:
             raise UserError(f"{self.name} holds other weights on one node than on another. Copy it to each again.")
-        return Revision(self.commit, hashes.pop())
+        return Revision(self.commit, hashes.pop(), self._hash_names())
+
+    def _hash_names(self) -> str:
+        names = []
+        for file in weight_files(self.folder):
+            with safe_open(file, "numpy") as tensors:
+                names += tensors.keys()
+        return hashlib.sha256(" ".join(sorted(names)).encode()).hexdigest()
 
     def _hash_weights(self) -> str:
         """A hash of the weights' content alone, so that a copy of the folder has the same one."""
@@ -434,7 +429,7 @@ def _hash_file(file: Path) -> bytes:
         return hashlib.file_digest(stream, "sha256").digest()
 
 
-# ---- Models that hold a vision or audio tower beside their language model, which alone is trained ----
+# ---- The model that a folder describes. It may hold a tower for images or audio, which is never trained ----
 
 
 def is_multimodal(config: Any) -> bool:
@@ -459,6 +454,24 @@ def auto_class(folder: Path) -> Any:
     if is_multimodal(config) and (lacks_usual_class or can_take_images(config)):
         return AutoModelForImageTextToText
     return AutoModelForCausalLM
+
+
+def empty_model(auto_class: Any, folder: Path, dtype: "torch.dtype", untied: bool = False) -> Any:
+    """The model on the meta device. If `untied`, it has a head of its own whatever its config says."""
+    import torch
+
+    config = load_config(folder)
+    if untied:
+        untie(config)
+    try:
+        with torch.device("meta"):
+            return auto_class.from_config(config, dtype=dtype)
+    except ValueError as error:
+        raise UserError(f"{folder} is not a causal language model: {first_line(error)}") from None
+
+
+def untie(config: Any) -> None:
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
 
 
 def tower_modules(model: Any) -> list[Any]:
@@ -486,76 +499,3 @@ def name_in_checkpoints(name: str, config: Any) -> str:
     if is_multimodal(config) and text_class and text_class.config_class is not type(config):
         return re.sub(r"(language|text)_model\.", "", name, count=1)
     return name
-
-
-class StoredLayout:
-    """How a multimodal checkpoint names its tensors, which depends on the class and the library that saved it."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._files: dict[str, Path] = {}  # By the name of a tensor.
-        for file in weight_files(folder):
-            with safe_open(file, "pt") as opened:
-                self._files.update(dict.fromkeys(opened.keys(), file))
-        self._stored_prefixes = {_part_of(name): _prefix_of(name) for name in self._files}
-
-    def stored_name(self, name: str) -> str:
-        prefix = _prefix_of(name)
-        return self._stored_prefixes.get(_part_of(name), prefix) + name.removeprefix(prefix)
-
-    def unrounded(self, name: str, tensor: "torch.Tensor", dtype: "torch.dtype") -> "torch.Tensor":
-        """`tensor`, plus what the stored one of that name loses when it is rounded to `dtype`."""
-        if name not in self._files or dtype.itemsize == 4:
-            return tensor
-        with safe_open(self._files[name], "pt") as opened:
-            stored = opened.get_tensor(name).to(tensor)
-        if stored.equal(tensor):  # It was never rounded, as a buffer is not.
-            return tensor
-        return tensor + (stored - stored.to(dtype))
-
-    def tensors_beside(self, names: list[str]) -> Iterator[tuple[str, "torch.Tensor"]]:
-        """The stored tensors of every part of the model to which none of `names` belongs."""
-        known_parts = {_part_of(name) for name in names}
-        for name, file in self._files.items():
-            if _part_of(name) not in known_parts:
-                with safe_open(file, "pt") as opened:
-                    yield name, opened.get_tensor(name)
-
-    def with_untrained_parts(
-        self, weights: Iterable[tuple[str, "torch.Tensor"]], tied_names: Iterable[str]
-    ) -> Iterator[tuple[str, "torch.Tensor"]]:
-        """The weights, and then the towers and whatever else the files hold, just as they hold it."""
-        names = list(tied_names)  # A stored copy of a tied head would be stale.
-        for name, tensor in weights:
-            names.append(name)
-            yield name, tensor
-        yield from self.tensors_beside(names)
-
-    def write_configs(self, folder: Path) -> None:
-        """Write the whole model's configuration, marked as fp32 like the trained weights, and its processor's."""
-        config = load_config(self._folder)
-        for part in [config, *(getattr(config, name) for name in config.sub_configs)]:
-            if part is not None:
-                part.dtype = "float32"
-        config.save_pretrained(folder)
-        for file in self._folder.glob(_PROCESSOR_FILES):
-            shutil.copyfile(file, folder / file.name)
-
-
-def _prefix_of(name: str) -> str:
-    """The start of a tensor's name that only says how models are nested.
-
-    Gemma 3 stores "language_model.model.norm.weight", Qwen3.5 "model.language_model.norm.weight", and a model of text
-    alone "model.norm.weight".
-    """
-    prefix = ""
-    for word in name.split("."):
-        if word not in ("model", "language_model"):
-            break
-        prefix += f"{word}."
-    return prefix
-
-
-def _part_of(name: str) -> str:
-    """The first word after a tensor name's prefix, such as "layers", "lm_head" or "vision_tower"."""
-    return name.removeprefix(_prefix_of(name)).partition(".")[0]

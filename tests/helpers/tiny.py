@@ -51,6 +51,8 @@ ARCHITECTURES = {
         num_local_experts=4,
         num_experts_per_tok=2,
     ),
+    "glm4_moe": dict(SIZES, head_dim=32, n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=32),
+    "phi3": SIZES,
     "falcon_h1": dict(SIZES, mamba_d_ssm=64, mamba_n_heads=4, mamba_d_head=16, mamba_d_state=8, mamba_chunk_size=8),
 }
 
@@ -76,7 +78,7 @@ def save_model(folder, architecture="llama", auto_class=AutoModelForCausalLM, to
     settings = dict(vocab_size=VOCAB_SIZE, max_position_embeddings=2048, initializer_range=0.1)
     settings |= dict(bos_token_id=tokenizer.bos_token_id, eos_token_id=eos, pad_token_id=eos)
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(architecture, **settings | ARCHITECTURES[architecture] | overrides)
+    config = AutoConfig.for_model(architecture, **settings | ARCHITECTURES.get(architecture, SIZES) | overrides)
     model = auto_class.from_config(config)
     for name, weight in model.named_parameters():
         # A new gated-delta layer forgets within a few tokens, which would hide a wrong state at a fork.

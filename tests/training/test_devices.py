@@ -16,7 +16,8 @@ from verbatim.sampling.transformers_engine import TransformersEngine
 from verbatim.training.policy import Policy, ShardedModel
 from verbatim.user_error import UserError
 
-PPO_WITH_OFFLOAD = ["--algo", "ppo", "--kl-coef", 0.1, "--offload"]
+# The two sides round differently, and with its usual eps Adam makes a whole step of a gradient that is only rounding.
+PPO_WITH_OFFLOAD = ["--algo", "ppo", "--kl-coef", 0.1, "--offload", "--adam-eps", 1e-6]
 SHORT = ["--max-turns", 2, "--max-turn-tokens", 3, "--group-size", 2]
 
 

@@ -74,6 +74,28 @@ def test_a_compiler_that_fails_or_errs_is_named_and_left_out(
     assert "does without torch.compile" in output and cause in output
 
 
+@pytest.mark.parametrize(("micro_batch_tokens", "wanted"), [(2000, 2000), (10**6, 3000)])
+def test_the_first_compiled_call_has_the_size_of_a_micro_batch(
+    micro_batch_tokens, wanted, compiling_with, tiny_model, ranks, monkeypatch
+):
+    """Inductor tunes its kernels to that call."""
+    monkeypatch.setattr("verbatim.training.policy._MOST_TRIAL_TOKENS", 3000)
+    rows = {}  # Of the first call of each compiled function.
+
+    def noting(plain):
+        def compiled(first, *args, **kwargs):
+            rows.setdefault(plain.__name__, first.shape[-2])
+            return plain(first, *args, **kwargs)
+
+        return compiled
+
+    compiling_with(noting)
+    Policy(model_config(tiny_model("qwen3"), torch.float32, micro_batch_tokens), ranks).choose_kernels()
+    assert rows.keys() == {"forward", "_normaliser_and_entropy", "_softmax_grad"}
+    assert 0.9 * wanted < rows["forward"] <= wanted
+    assert min(rows.values()) > 512  # A GPU's softmax works through blocks of that many rows.
+
+
 def test_a_critic_a_frozen_model_and_an_adapter_pass_the_probe(compiling_with, tiny_model, ranks):
     compiling_with(lambda plain: plain)
     config = model_config(tiny_model(), torch.float32)

@@ -1,4 +1,4 @@
-"""In bf16, LoRA holds its base once, and the engine follows an update that merging would round away."""
+"""LoRA holds its base once, reaches the engine in bf16, and refuses to teach what a frozen head cannot learn."""
 
 import json
 from pathlib import Path
@@ -7,13 +7,16 @@ import pytest
 import runs
 import torch
 from parts import ENGINES, model_config
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from tiny import make_tokenizer, save_model
 
+import train_sft
 from episode import Request
 from verbatim.ranks import Ranks
 from verbatim.run.handover import Handover
 from verbatim.sampling.engine import EngineConfig
 from verbatim.training.policy import Policy
+from verbatim.user_error import UserError
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +38,38 @@ def test_an_export_has_the_precision_of_the_base_models_files(tiny_model, tmp_pa
             expected[weight] += b @ adapter[name.replace("lora_B", "lora_A")]
     torch.testing.assert_close(runs.weights(tmp_path / "model"), expected, atol=1e-7, rtol=0)
     assert json.loads((tmp_path / "model" / "config.json").read_text())["dtype"] == "float32"
+
+
+def save_base_model(folder, architecture, eos):
+    """Its chat tokens, and the rows past its tokenizer, were never trained: they differ only by a little noise."""
+    tokenizer = make_tokenizer(eos=eos)
+    save_model(folder, architecture, tokenizer=tokenizer)
+    weights = runs.weights(folder)
+    head = weights.get("lm_head.weight", weights["model.embed_tokens.weight"])
+    first = tokenizer.convert_tokens_to_ids("<|im_start|>")
+    head[first:] = head[first] + 1e-3 * torch.randn_like(head[first:])
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"], ids=["tied", "untied"])
+def test_supervised_lora_is_refused_if_it_could_not_teach_a_token_of_the_replies(architecture, tiny_model, tmp_path):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "hello"}]
+    data = runs.write_jsonl(tmp_path / "data.jsonl", [{"messages": messages}])
+    base = save_base_model(tmp_path / "base", architecture, eos="</s>")
+    flags = ["--data", data, "--eval-every", 0, "--prompts-per-step", 1, "--steps", 1]
+    with pytest.raises(UserError, match=r"cannot teach this model to write <\|im_end\|>\..*--lora-rank 0"):
+        runs.call(train_sft.main, [*flags, "--model", base, "--out", tmp_path / "refused", "--lora-rank", 2])
+    assert runs.call(train_sft.main, [*flags, "--model", base, "--out", tmp_path / "whole"]) == 0
+    trained = ["--model", tiny_model(architecture), "--out", tmp_path / "lora", "--lora-rank", 2]
+    assert runs.call(train_sft.main, [*flags, *trained]) == 0
+
+
+def test_rl_with_lora_is_refused_only_if_no_stop_token_was_ever_trained(tmp_path):
+    options = ["--lora-rank", 2, "--steps", 1, "--max-turns", 1]
+    with pytest.raises(UserError, match=r"cannot teach this model to write <\|im_end\|>"):
+        runs.train(save_base_model(tmp_path / "never", "qwen3", eos="<|im_end|>"), tmp_path / "refused", *options)
+    assert runs.train(save_base_model(tmp_path / "base", "qwen3", eos="</s>"), tmp_path / "run", *options)
 
 
 def first_logprobs(engine):
@@ -84,9 +119,6 @@ def test_the_engine_follows_an_update_that_merging_would_round_away(engine, tmp_
 
 if __name__ == "__main__":
     import sys
-
-    from safetensors.torch import save_file
-    from tiny import save_model
 
     model = save_model(Path(sys.argv[1]) / "model")
     # Positive embeddings make the update add up over a layer's inputs, and so stand out from the rounding of outputs.

@@ -141,6 +141,24 @@ def test_another_optimizer_cannot_resume_a_run_but_can_export_it(tiny_model, tmp
     runs.assert_same_weights(tmp_path / "exported", tmp_path / "run" / "model")
 
 
+@pytest.mark.slow
+def test_adams_flags_decide_the_step_and_the_moments(tiny_model, tmp_path, gradients):
+    flags = ["--adam-betas", 0.5, 0.75, "--adam-eps", 1e-3, "--max-grad-norm", 0]
+    runs.train(tiny_model(), tmp_path, *flags)
+    plain = AutoModelForCausalLM.from_pretrained(tiny_model())
+    optimizer = torch.optim.AdamW(plain.parameters(), 1e-3, betas=(0.5, 0.75), eps=1e-3, weight_decay=0)
+    for gradient in gradients:
+        for name, weight in plain.named_parameters():
+            weight.grad = gradient[name]
+        optimizer.step()
+    torch.testing.assert_close(runs.weights(tmp_path / "model"), dict(plain.named_parameters()), atol=1e-6, rtol=0)
+
+
+def test_adams_flags_are_refused_for_an_optimizer_that_has_no_use_for_them(tiny_model, ranks):
+    with pytest.raises(UserError, match="--adam-eps has no effect, since make_optimizer gives SGD"):
+        load(tiny_model(), ranks, KINDS["sgd"], adam_settings={"eps": 1e-3})
+
+
 def test_state_that_cannot_be_saved_is_refused_at_the_first_step(tiny_model, ranks):
     policy = load(tiny_model(), ranks, KINDS["odd"])
     policy.optimizer.state[next(iter(policy.trained.values()))]["draws"] = torch.Generator()

@@ -1,5 +1,6 @@
 """Handing the devices and the weights between trainer and engine, and the check that a sync has arrived."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,11 @@ from verbatim.sampling.engine import Adapter, Engine, Weights
 from verbatim.training.policy import Policy, ShardedModel
 from verbatim.training.teacher import Teacher
 from verbatim.user_error import CheckFailed
+
+# vLLM's loaders for these take all experts of a layer in one tensor, as transformers holds them. Others take only the
+# stored parts, of which Qwen3-30B-A3B has 18,432.
+_TAKE_FUSED_EXPERTS = ("qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "glm4_moe")
+_TENSORS_IN_TRANSIT = 4  # During a sync, the device may hold this many fp32 copies of the largest weight.
 
 
 class Handover:
@@ -36,10 +42,15 @@ class Handover:
     def to_engine(self, version: int) -> None:
         """Give the engine the policy's weights. `version` is the number of steps that they have been trained for."""
         for model in self._models:
-            model.offload()
+            if model is not self._policy:
+                model.offload()
+        self._policy.offload_optimizer()
+        sizes = self._policy.sizes_of_full_weights()
+        if self._policy.config.offload and not self._has_room_beside_policy(sizes):
+            self._policy.offload()
 
         def sync(weights: Weights) -> None:
-            checked_sync(self._engine, weights, version, self._policy.count_full_weights())
+            checked_sync(self._engine, weights, version, sum(sizes))
 
         if self._is_first_sync:
             sync_after_trials(self._engine, self._weights, sync)
@@ -72,10 +83,28 @@ class Handover:
             check_adapter_shows(self._engine, partial(self._engine.load_adapter, trial))
         self._engine.load_adapter(adapter)
 
+    def _has_room_beside_policy(self, sizes: list[int]) -> bool:
+        """Whether the engine's weights fit beside the policy's. If not, those are uploaded again to be sent."""
+        engine_bytes = sum(sizes) * self._dtype.itemsize / self._engine.ranks.tensor_parallel
+        engine_bytes += self._policy.stored_layout.carried_bytes
+        return _free_bytes(self._policy.ranks.device) > engine_bytes + _TENSORS_IN_TRANSIT * 4 * max(sizes)
+
     def _weights(self) -> Weights:
-        if self._gives_adapter:
-            return self._policy.full_weights(self._dtype, self._engine.checkpoint_names, merged=False)
-        return self._policy.full_weights(self._dtype, self._engine.checkpoint_names)
+        """The policy's weights, as the engine takes them. With --offload, they leave the device once they are sent."""
+        policy = self._policy
+        weights: Weights = policy.full_weights(self._dtype, not self._gives_adapter)
+        if self._engine.checkpoint_names:
+            split_experts = policy.model.config.model_type not in _TAKE_FUSED_EXPERTS
+            weights = policy.stored_layout.as_stored(weights, split_experts=split_experts)
+        yield from weights
+        policy.offload()  # vLLM takes the memory of its cache only after this.
+
+
+def _free_bytes(device: torch.device) -> float:
+    if device.type != "cuda":
+        return math.inf
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
 
 
 # ---- The check that a sync has arrived whole, however little the weights have changed ----

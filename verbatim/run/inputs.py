@@ -11,10 +11,13 @@ from verbatim.data.split import DataRecord
 from verbatim.data.tasks import as_list
 from verbatim.hardware import compute_dtype
 from verbatim.loading import in_start_folder
-from verbatim.model_files import ModelSource, Revision, is_multimodal, load_config, load_tokenizer
+from verbatim.model_files import ModelSource, Revision, load_config, load_tokenizer
 from verbatim.ranks import Ranks
 from verbatim.run.limits import context_tokens
 from verbatim.run.record import TEMPLATE_FILE, Record, trained_questions
+from verbatim.run.shared_flags import ADAM_BETAS, ADAM_EPS
+from verbatim.stored_weights import StoredLayout
+from verbatim.training.policy import check_trainable
 from verbatim.training.sequence_parallel import check_size
 from verbatim.training.sharding import ModelConfig
 from verbatim.user_error import UserError
@@ -52,8 +55,10 @@ class Inputs:
         revision = model.revision(self.ranks)
         if not self.saved or not self.saved.revision(flag).has_other_weights(revision):
             return revision
-        if flag == "model" and is_multimodal(load_config(model.folder)):
-            reader = reader or "the frozen tower"
+        if flag == "model" and not reader:
+            layout = StoredLayout(model.folder)
+            if layout.carried or layout.stored_twice or self.saved.revision(flag).has_other_names(revision):
+                reader = "the export, which takes from them what checkpoints lack,"
         change = f"{model.name} holds other weights than the run began with"
         if reader:
             raise UserError(f"{change}, and {reader} depends on them. Restore them, or start a new run.")
@@ -63,6 +68,15 @@ class Inputs:
     @cached_property
     def dtype(self) -> Any:
         return compute_dtype(self.args.dtype)
+
+    @cached_property
+    def fp32_head(self) -> bool:
+        """Whether sampler and trainer take the logits in fp32 from a model that computes in less."""
+        if self.dtype.itemsize == 4:
+            return False
+        if self.args.head_dtype == "auto":
+            return self.ranks.device.type == "cuda"
+        return self.args.head_dtype == "float32"
 
     @cached_property
     def template(self) -> Any:
@@ -96,10 +110,16 @@ class Inputs:
         return DataRecord(self.saved.data, sources, trained_questions(self.saved.folder), inherited)
 
     def model_config(self, make_optimizer: Any) -> ModelConfig:
-        """How the trainer holds --model. It refuses a --sequence-parallel that a model cannot be split by."""
+        """How the trainer holds --model. It refuses a model that the trainer cannot run, or cannot split."""
         args = self.args
         for flag in self.models.keys() - {"reward_model"}:
+            check_trainable(self.models[flag].folder)
             check_size(args.sequence_parallel, load_config(self.models[flag].folder), self.ranks.count)
+        adam_settings: dict[str, Any] = {}  # Without a flag, an optimizer keeps what `make_optimizer` has given it.
+        if list(args.adam_betas) != ADAM_BETAS:
+            adam_settings["betas"] = tuple(args.adam_betas)
+        if args.adam_eps != ADAM_EPS:
+            adam_settings["eps"] = args.adam_eps
         return ModelConfig(
             folder=self.model_folder,
             dtype=self.dtype,
@@ -110,4 +130,6 @@ class Inputs:
             sequence_parallel=args.sequence_parallel,
             offload_optimizer=args.offload_optimizer,
             make_optimizer=make_optimizer,
+            adam_settings=adam_settings,
+            fp32_head=self.fp32_head,
         )

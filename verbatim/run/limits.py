@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from episode import Episode
-from verbatim.model_files import load_config
+from verbatim.model_files import load_config, longrope_switch
 from verbatim.run.record import Record
 from verbatim.sampling.conversation import RolloutConfig
 from verbatim.user_error import UserError
@@ -22,7 +22,14 @@ def context_tokens(args: argparse.Namespace, model: Path, saved: Record | None =
     default = DEFAULT_CONTEXT_TOKENS + (vars(args).get("max_turn_tokens") or 0)
     if saved and _has_limits_of(saved, args):
         default = saved.context_tokens
-    return asked or min(default, positions or default)
+    context = asked or min(default, positions or default)
+    switch = longrope_switch(load_config(model))
+    if switch and context > switch:
+        raise UserError(
+            f"the context has {context} tokens, and past {switch} this model's LongRoPE gives all tokens of a batch "
+            f"other rotations, so a token could not be trained as it was sampled. Pass --max-context-tokens {switch}."
+        )
+    return context
 
 
 def refuse_conflict(args: argparse.Namespace, saved: Record | None) -> None:

@@ -29,6 +29,10 @@ from verbatim.user_error import UserError
 # This is only compared with, and `inf` is how a user lifts the limit.
 _MAY_BE_INFINITE = {"max_logprob_gap"}
 
+ADAM_BETAS = [0.9, 0.999]  # These two are torch's defaults.
+ADAM_EPS = 1e-8
+EXPORT_DTYPES = ["float32", "bfloat16", "float16"]
+
 
 class Kind(enum.Flag):
     """What a flag decides, and so what a resume, a scoring and the report make of a change to it."""
@@ -239,6 +243,9 @@ def add_model_flags(parser: Parser) -> None:
         help="A model's name on the Hub, or its folder.")
     add("--dtype", choices=["auto", "bfloat16", "float32"], default="auto",
         help="The precision to compute in. auto is bfloat16 where the hardware has instructions for it.")
+    add("--head-dtype", choices=["auto", "float32", "model"], default="auto",
+        help="The precision of the logits, in sampler and trainer alike. float32 keeps the two closer, and model is "
+             "--dtype. auto is float32 on a GPU.")
 
 
 def add_template_flags(parser: Parser) -> None:
@@ -357,6 +364,10 @@ def add_optimizer_flags(parser: Parser, lr: float) -> None:
         help="How the learning rate falls after the warm-up.")
     add("--weight-decay", type=NOT_NEGATIVE, default=0.0,
         help="AdamW's weight decay.")
+    add("--adam-betas", type=bounded(float, 0, 0.999999), nargs=2, default=ADAM_BETAS, metavar=("B1", "B2"),
+        help="The rates at which AdamW's two moments decay.")
+    add("--adam-eps", type=POSITIVE, default=ADAM_EPS,
+        help="AdamW adds this to the root of its second moment. Gradients below it give smaller steps.")
     add("--max-grad-norm", type=NOT_NEGATIVE, default=1.0,
         help="The gradient is clipped to this norm. With 0 it is never clipped.")
     add("--lora-rank", type=COUNT_OR_ZERO, default=0,
@@ -395,6 +406,8 @@ def add_run_flags(parser: Parser) -> Callable[..., Any]:
         help="How many of the newest checkpoints to keep. -1 keeps all.")
     add("--keep-best", kind=Kind.FREE, action="store_true",
         help="Also save and keep the checkpoint with the best evaluation so far.")
+    add("--export-dtype", kind=Kind.FREE, choices=EXPORT_DTYPES, default="float32",
+        help="The precision of the run's model/. The other two halve its size, and round a small update away.")
     add("--allow-changes", kind=Kind.ONE_START, action="store_true",
         help="Resume although flags that decide what is learned have changed, such as --lr or --data. "
              "The weights, the optimizer and the step are kept, and config.json records each change.")
@@ -511,7 +524,7 @@ def in_usual_spelling(words: list[str], actions: Actions) -> tuple[list[str], di
 
 
 def _with_value(flag: str, action: argparse.Action, value: str) -> list[str]:
-    may_be_list = action.nargs == "+" and (action.dest != "stop" or trial_id())  # "[1]" is a fine stop string.
+    may_be_list = action.nargs in ("+", 2) and (action.dest != "stop" or trial_id())  # "[1]" is a fine stop string.
     if may_be_list and value.startswith("["):
         with suppress(ValueError, SyntaxError):
             items = ast.literal_eval(value)

@@ -62,6 +62,7 @@ class Training:
         self.metrics: Metrics = {}  # Of the step that is under way.
         self.state: dict[Any, Any] = {}  # A loop's own. A checkpoint holds it as it was when its step finished.
         self.stack = ExitStack()  # What a script enters here before `resume` is left only after the export.
+        self.before_export: Callable[[], None] = lambda: None  # It gives back the memory that an engine holds.
         self._trainer = trainer
         self._template_class = template_class
         self._checkpoints_class = checkpoints_class
@@ -255,7 +256,9 @@ class Training:
             say(f"stopped after step {self.done}. To resume, run the same command with --out {run}")
             return True
         template = self.inputs.template
-        export(self._folder.path / "model", self._models["policy"], template, self.args.model, self._folder.path)
+        self.before_export()
+        path = self._folder.path
+        export(path / "model", self._models["policy"], template, self.args.model, path, self.args.export_dtype)
         say(f"finished: the model is in {run / 'model'}")
         say(f"to serve it: {serve_command(template, run / 'model')}")
         self.checkpoints.name_the_best()

@@ -45,6 +45,7 @@ class EngineConfig:
     kwargs: dict[str, Any] = field(default_factory=dict)  # The user's own, for vLLM.
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     lora_rank: int = 0
+    fp32_head: bool = False
 
     @property
     def rounds_adapter_away(self) -> bool:

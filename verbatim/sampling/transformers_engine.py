@@ -19,6 +19,7 @@ from transformers.masking_utils import sdpa_mask
 
 from episode import Request
 from verbatim.check import Stamp, WeightFingerprints
+from verbatim.fp32_head import use_fp32_head
 from verbatim.model_files import auto_class, load_config, tower_modules, tower_names
 from verbatim.ranks import Ranks
 from verbatim.sampling.engine import Adapter, Engine, EngineConfig, Requests, Sample, Samples, Weights
@@ -116,6 +117,8 @@ class TransformersEngine(Engine):
             for layer in model.modules():
                 if type(layer) is torch.nn.Linear and layer.bias is None:
                     layer.forward = partial(_linear_on_cpu, layer)
+        if config.fp32_head:
+            use_fp32_head(model)
         self._prefixes = PrefixCache()
         with torch.no_grad(), sdpa_kernel(_SDPA_KERNELS):
             trial = model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device), use_cache=True)

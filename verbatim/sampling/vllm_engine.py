@@ -15,10 +15,10 @@ from safetensors.torch import save_file
 from episode import Request
 from verbatim.check import Stamp, WeightFingerprints
 from verbatim.console import say
-from verbatim.model_files import StoredLayout
 from verbatim.ranks import Ranks
 from verbatim.sampling.engine import Adapter, Engine, EngineConfig, Requests, Sample, Samples, Weights
 from verbatim.sampling.vllm_start import start_llm, takes_adapter, takes_images
+from verbatim.stored_weights import StoredLayout
 from verbatim.user_error import UserError
 
 _SMALL_PARAMETER = 2**18  # numbers
@@ -112,6 +112,10 @@ class VllmEngine(Engine):
     def _has_tower(self) -> bool:
         return takes_images(self.config)
 
+    @cached_property
+    def _stored_layout(self) -> StoredLayout:
+        return StoredLayout(self.config.model)
+
     def _unfinished_samples(self) -> Samples:
         samples: Samples = {}
         for request_id, state in self._request_states().items():
@@ -180,7 +184,7 @@ class VllmEngine(Engine):
         """Load the weights. Returns the parameters that vLLM loaded in some earlier sync, and not in this one."""
         if self._has_tower:
             # A tower never changes, but vLLM drops all its weights when it sleeps.
-            weights = StoredLayout(self.config.model).with_untrained_parts(weights, ["lm_head.weight"])
+            weights = itertools.chain(weights, self._stored_layout.carried_tensors())
         loaded = reload_weights(self.llm, weights, self.on_gpu)
         self._ever_loaded |= loaded
         return sorted(self._ever_loaded - loaded)

@@ -250,7 +250,7 @@ def llm_options(config: EngineConfig, ranks: Ranks) -> dict[str, Any]:
         "generation_config": "vllm",  # The checkpoint's top-k or repetition penalty must not apply.
         "skip_tokenizer_init": not config.stop_strings,
         "language_model_only": True,  # No tower is loaded.
-        "hf_overrides": _missing_settings(text_config),
+        "hf_overrides": _missing_settings(text_config) | _head_settings(config),
         "seed": (config.seed * ranks.engine_count + ranks.engine_index) % 2**32,  # It also seeds `random`.
     }
     if takes_images(config):
@@ -314,6 +314,14 @@ def _missing_settings(text_config: Any) -> dict[str, Any]:
     if text_config.model_type not in _LFM2_TYPES:
         return {}
     return {name: text_config.hidden_size for name in ("conv_dim", "block_dim") if not hasattr(text_config, name)}
+
+
+def _head_settings(config: EngineConfig) -> dict[str, Any]:
+    """vLLM builds some multimodal models' heads from their text config alone, so that needs the setting too."""
+    if not config.fp32_head:
+        return {}
+    settings = {"head_dtype": "float32"}
+    return {**settings, "text_config": settings} if is_multimodal(load_config(config.model)) else settings
 
 
 def _is_recurrent(options: dict[str, Any]) -> bool:

@@ -10,10 +10,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from verbatim.model_files import auto_class, load_config, tower_modules
+from verbatim.model_files import auto_class, empty_model, load_config, tower_modules
 from verbatim.training.heads import LOGIT_TOKENS
 from verbatim.training.prefix_tree import KEYS_PER_BUDGET_TOKEN, most_nodes
-from verbatim.training.sharding import empty_model
 from verbatim.training.tree_attention import QUERY_BLOCK, SHORT_PATH
 
 GIB = 2**30

@@ -12,13 +12,13 @@ from torch.distributed import tensor as distributed
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only, tree_map_with_path
 
 from verbatim.console import say
 from verbatim.ranks import Ranks
+from verbatim.training.offload import HOST, HostCopies, on_host
 from verbatim.user_error import UserError
 
-_HOST = torch.device("cpu")
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _SET_EACH_STEP = ("params", "lr", "weight_decay", "follows_weight_decay")
 
@@ -26,12 +26,16 @@ _SET_EACH_STEP = ("params", "lr", "weight_decay", "follows_weight_decay")
 class ManagedOptimizer:
     """What `make_optimizer` has `made` for one model. `weights` are by their names in a checkpoint."""
 
-    def __init__(self, made: Any, weights: dict[str, Any], ranks: Ranks, moments_on_host: bool = False) -> None:
+    def __init__(
+        self, made: Any, weights: dict[str, Any], ranks: Ranks, moments_on_host: bool, adam_settings: dict[str, Any]
+    ) -> None:
         self.made = made
         self._moments_on_host = moments_on_host
         self._weights = weights
         self._ranks = ranks
         self._offloaded: set[tuple[str, str]] = set()  # Each is a name from `_states`, and a key of that state.
+        self._host_copies = HostCopies()
+        self._set_in_adam(adam_settings)
         self._first_groups = [dict(group) for group in self._groups()]
         self._warn_of_surprises()
         for optimizer in self._optimizers():
@@ -56,13 +60,15 @@ class ManagedOptimizer:
     def offload(self) -> None:
         for name, state in self._states():
             for key, value in state.items():
-                if any(isinstance(leaf, Tensor) and leaf.device != _HOST for leaf in tree_leaves(value)):
+                if any(isinstance(leaf, Tensor) and leaf.device != HOST for leaf in tree_leaves(value)):
                     self._offloaded.add((name, key))
-        self._move(_HOST)
+                    state[key] = self._on_host((name, key), value)
 
     def onload(self) -> None:
         """Only what was on the device goes back there. Most optimizers keep their count of steps on the host."""
-        self._move(self._ranks.device)
+        states = dict(self._states())
+        for name, key in self._offloaded:
+            states[name][key] = tree_map_only(Tensor, lambda tensor: tensor.to(self._ranks.device), states[name][key])
         self._offloaded.clear()
 
     def tensors(self) -> dict[str, Tensor]:
@@ -101,7 +107,7 @@ class ManagedOptimizer:
                 state.pop(key, None)  # Its memory is needed for the new one.
                 state[key] = _empty(form, like)
                 if self._moments_on_host and key in _MOMENTS:
-                    state[key] = _on_host(state[key])
+                    state[key] = on_host(state[key])
 
     def _optimizers(self) -> list[torch.optim.Optimizer]:
         return list(self.made) if isinstance(self.made, list | tuple) else [self.made]
@@ -123,10 +129,19 @@ class ManagedOptimizer:
         for number, group in enumerate(self._groups()):
             yield f"group-{number}", _ChangedEntries(group, self._first_groups[number])
 
-    def _move(self, device: torch.device) -> None:
-        states = dict(self._states())
-        for name, key in self._offloaded:
-            states[name][key] = tree_map_only(Tensor, lambda tensor: tensor.to(device), states[name][key])
+    def _on_host(self, place: tuple[str, str], value: Any) -> Any:
+        def move(path: Any, leaf: Any) -> Any:
+            return self._host_copies.moved((place, path), leaf) if isinstance(leaf, Tensor) else leaf
+
+        return tree_map_with_path(move, value)
+
+    def _set_in_adam(self, settings: dict[str, Any]) -> None:
+        """Adam and its relatives are known by their betas. Muon, for one, has an eps that means something else."""
+        groups = [group for group in self._groups() if "betas" in group]
+        if settings and not groups:
+            raise UserError(f"--adam-{min(settings)} has no effect, since make_optimizer gives {self._class_name()}.")
+        for group in groups:
+            group.update(settings)
 
     @property
     def _rank_suffix(self) -> str:
@@ -157,7 +172,7 @@ class ManagedOptimizer:
         if isinstance(value, DTensor):
             form["shard_dim"] = getattr(value.placements[-1], "dim", None)
         else:
-            form["on_host"] = value.device == _HOST and not is_offloaded
+            form["on_host"] = value.device == HOST and not is_offloaded
             if value.dim():  # It is not sharded like a weight, so each rank may hold other values.
                 name += self._rank_suffix
         tensors[name] = value if value.dim() else value.view(1)  # A checkpoint needs at least one dimension.
@@ -209,7 +224,7 @@ def _empty(form: dict[str, Any], weight: DTensor) -> Any:
         return items if form["is_dict"] else list(items.values())
     dtype = getattr(torch, form["dtype"])
     if "on_host" in form:
-        return torch.zeros(form["shape"], dtype=dtype, device=_HOST if form["on_host"] else weight.device)
+        return torch.zeros(form["shape"], dtype=dtype, device=HOST if form["on_host"] else weight.device)
     if form["shape"] == list(weight.shape) and form["shard_dim"] == 0:
         return torch.zeros_like(weight, dtype=dtype)
     placement = Replicate() if form["shard_dim"] is None else Shard(form["shard_dim"])
@@ -217,7 +232,7 @@ def _empty(form: dict[str, Any], weight: DTensor) -> Any:
     return distributed.zeros(form["shape"], dtype=dtype, device_mesh=weight.device_mesh, placements=placements)
 
 
-def _allocate_moments(optimizer: torch.optim.Optimizer, on_host: bool) -> None:
+def _allocate_moments(optimizer: torch.optim.Optimizer, moments_on_host: bool) -> None:
     """AdamW would make its state after the first backward pass. Then a run could fit at step 1 and not at step 2."""
     if type(optimizer) is not torch.optim.AdamW:
         return
@@ -227,16 +242,8 @@ def _allocate_moments(optimizer: torch.optim.Optimizer, on_host: bool) -> None:
         for weight in group["params"]:
             state = optimizer.state[weight]
             for key in moments:
-                state[key] = _on_host(torch.zeros_like(weight)) if on_host else torch.zeros_like(weight)
-            state["step"] = torch.zeros((), device=weight.device if counts_on_device else _HOST)
-
-
-def _on_host(moment: Any) -> DTensor:
-    """A copy in pinned memory, to and from which a GPU copies at full speed."""
-    copy = moment.to(_HOST)
-    if moment.is_cuda:
-        copy._local_tensor = copy._local_tensor.pin_memory()
-    return copy
+                state[key] = on_host(torch.zeros_like(weight)) if moments_on_host else torch.zeros_like(weight)
+            state["step"] = torch.zeros((), device=weight.device if counts_on_device else HOST)
 
 
 @torch.no_grad()
@@ -247,12 +254,12 @@ def _step_weight_by_weight(optimizer: torch.optim.Optimizer) -> None:
         for group in groups:
             for weight in group["params"]:
                 state = optimizer.state[weight]
-                on_host = {key: state[key] for key in _MOMENTS if key in state}
-                state.update({key: moment.to(weight.device, non_blocking=True) for key, moment in on_host.items()})
+                moments = {key: state[key] for key in _MOMENTS if key in state}
+                state.update({key: moment.to(weight.device, non_blocking=True) for key, moment in moments.items()})
                 optimizer.param_groups = [group | {"params": [weight]}]
                 optimizer.step()
-                for key, moment in on_host.items():
+                for key, moment in moments.items():
                     moment._local_tensor.copy_(state[key]._local_tensor)
-                state.update(on_host)
+                state.update(moments)
     finally:
         optimizer.param_groups = groups

@@ -14,30 +14,31 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from episode import Episode, Turn
 from verbatim import model_files
 from verbatim.console import say
-from verbatim.model_files import load_config
+from verbatim.fp32_head import use_fp32_head
 from verbatim.ranks import Ranks
+from verbatim.stored_weights import StoredLayout
 from verbatim.training import sequence_parallel, tree_attention, tree_recurrence
 from verbatim.training.check import TurnFault, find_faults
 from verbatim.training.heads import LogprobHead, ValueHead
 from verbatim.training.kernels import Kernels, choose
 from verbatim.training.lora import Lora
+from verbatim.training.offload import HOST, HostCopies
 from verbatim.training.optimizer import ManagedOptimizer
 from verbatim.training.prefix_tree import MicroBatch, PlacedTurn, build_paths, deal, pack
-from verbatim.training.sharding import ModelConfig, empty_model, fill, load_shards, shard
+from verbatim.training.sharding import ModelConfig, fill, load_shards, shard
 from verbatim.training.token_batch import TokenBatch
-from verbatim.user_error import UserError
+from verbatim.user_error import UserError, first_line
 
 # It takes a micro-batch's outputs, entropies and token indices, each [tokens of the micro-batch].
 # It returns their part of a loss that is already normalised over all ranks.
 Loss = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
-_HOST = torch.device("cpu")
 _PROBED_NUMBERS = 4096  # of each weight's gradient. A copy of them all could fill the GPU.
+_MOST_TRIAL_TOKENS = 8192  # A user may give a --micro-batch-tokens that no step fills, and that would not fit.
 
 
 @dataclass
@@ -62,6 +63,7 @@ class ShardedModel:
         self.config = config
         self.ranks = ranks
         self.updates = 0  # How many optimizer steps it has started since it was loaded.
+        self._host_copies = HostCopies()
         shard(root, ranks.mesh(config.hybrid_shard), config)
         weights = root.named_parameters(remove_duplicate=False)
         trainable = {name for name, weight in weights if weight.requires_grad}
@@ -92,7 +94,7 @@ class ShardedModel:
     @optimizer.setter
     def optimizer(self, made: Any) -> None:
         self.managed_optimizer = ManagedOptimizer(
-            made, self._trained_as_stored(), self.ranks, self.config.offload_optimizer
+            made, self._trained_as_stored(), self.ranks, self.config.offload_optimizer, self.config.adam_settings
         )
 
     def _load(self) -> None:
@@ -141,8 +143,9 @@ class ShardedModel:
 
     def choose_kernels(self) -> None:
         """Compile the update and take a newer flash attention, as far as they match the plain path."""
-        paths, _ = _probe_paths(self.model.config.get_text_config())
-        batch = pack(paths, True, self.ranks.device)
+        # The compiled code is tuned, for good, to the sizes of its first call. So this has those of a micro-batch.
+        tokens = min(self.config.micro_batch_tokens // self.config.sequence_parallel, _MOST_TRIAL_TOKENS)
+        batch = pack(_trial_paths(self.model.config.get_text_config(), tokens), True, self.ranks.device)
 
         @torch.set_grad_enabled(bool(self.trained))
         def trial() -> list[torch.Tensor]:
@@ -185,7 +188,7 @@ class ShardedModel:
 
     def _checked(self, run: list[Any]) -> tuple[MicroBatch, list[TurnFault]]:
         """The run as packed on the host, and what is wrong with its turns when they are read back from there."""
-        batch = pack(run, self.tree_obstacle is None, _HOST)
+        batch = pack(run, self.tree_obstacle is None, HOST)
         return batch, find_faults(run, batch, self._temperature())
 
     def _own_runs(self, turns: Sequence[PlacedTurn]) -> list[list[Any]]:
@@ -237,10 +240,19 @@ class ShardedModel:
 
     def offload(self) -> None:
         """With --offload, leave the GPU to the engine."""
+        self.offload_optimizer()
         if self.config.offload:
-            self.root.to(_HOST)
-            if self.managed_optimizer:
-                self.managed_optimizer.offload()
+            self.root._apply(self._on_host)
+
+    def offload_optimizer(self) -> None:
+        """The part of `offload` that a sync has no use for."""
+        if self.config.offload and self.managed_optimizer:
+            self.managed_optimizer.offload()
+
+    def _on_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, torch.nn.Parameter):  # Buffers are small, and are replaced at each move.
+            return tensor.to(HOST)
+        return self._host_copies.moved(id(tensor), tensor, is_constant=not tensor.requires_grad)
 
     def onload(self) -> None:
         if self.config.offload:
@@ -281,13 +293,12 @@ class Policy(ShardedModel):
         frozen: bool = False,
     ) -> None:
         stored_dtype = config.dtype if frozen else torch.float32
-        model = _empty_language_model(config.folder, stored_dtype)
+        self.stored_layout = StoredLayout(config.folder)
+        model = _empty_language_model(config.folder, stored_dtype, untied=self.stored_layout.has_own_head)
         if frozen:
             model.requires_grad_(False)
-        # Only a multimodal checkpoint needs this: a model of text alone names its weights as its files do.
-        self.stored_layout = None
-        if model_files.is_multimodal(load_config(config.folder)):
-            self.stored_layout = model_files.StoredLayout(config.folder)
+        if config.fp32_head:
+            use_fp32_head(model)
         self.lora = Lora(model, lora_rank, lora_alpha, config.dtype) if lora_rank else None
         self.seed = seed
         super().__init__(LogprobHead(model, temperature), config, ranks)
@@ -307,28 +318,26 @@ class Policy(ShardedModel):
             return self.score(turns, token_count)
 
     def full_weights(
-        self, dtype: torch.dtype = torch.float32, checkpoint_names: bool = True, merged: bool = True
+        self, dtype: torch.dtype = torch.float32, merged: bool = True
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors, gathered one at a time, with LoRA `merged` in. Every rank must run through all of them.
 
-        A frozen tower is left out.
+        They have the model's own names, and a frozen tower is left out.
         """
-        for name, stored in self._language_model_state().items():
-            tensor = stored.to(self.ranks.device)
-            module = name.removesuffix(".weight")
-            if merged and self.lora and module in self.lora.layers:
-                tensor = self.lora.merged(module, _whole(tensor).float(), *self._lora_factors(module))
-            # Cast first, to gather fewer bytes. Buffers, such as DeepSeek's router bias, keep their precision.
-            if isinstance(stored, DTensor):
-                tensor = _whole(tensor.to(dtype))
-            if checkpoint_names:
-                yield from self._as_stored(name, tensor)
-            else:
-                yield name, tensor
+        for name, shard_of_weight in self._language_model_state().items():
+            yield name, self._full_weight(name, shard_of_weight.to(self.ranks.device), dtype, merged)
 
-    def count_full_weights(self) -> int:
-        """How many numbers `full_weights` gives."""
-        return sum(tensor.numel() for tensor in self._language_model_state().values())
+    def _full_weight(self, name: str, tensor: torch.Tensor, dtype: torch.dtype, merged: bool) -> torch.Tensor:
+        if not isinstance(tensor, DTensor):  # Buffers, such as DeepSeek's router bias, keep their precision.
+            return tensor
+        module = name.removesuffix(".weight")
+        if merged and self.lora and module in self.lora.layers:
+            return self.lora.merged(module, _whole(tensor), *self._lora_factors(module)).to(dtype)
+        return _whole(tensor.to(dtype))  # Cast first, to gather fewer bytes.
+
+    def sizes_of_full_weights(self) -> list[int]:
+        """How many numbers each tensor of `full_weights` has."""
+        return [tensor.numel() for tensor in self._language_model_state().values()]
 
     def adapter_weights(self) -> dict[str, torch.Tensor]:
         """Under the names that `PeftModel.from_pretrained` reads."""
@@ -364,13 +373,6 @@ class Policy(ShardedModel):
         tied = self.model.all_tied_weights_keys
         return {name: tensor for name, tensor in state.items() if name not in tied and not name.startswith(towers)}
 
-    def _as_stored(self, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
-        """Files may hold a weight under another name, or in parts, as they do a fused layer of experts."""
-        for stored_name, part in revert_weight_conversion(self.model, {name: tensor}).items():
-            if self.stored_layout:
-                stored_name = self.stored_layout.stored_name(stored_name)
-            yield stored_name, part
-
     def _without_adapters(self) -> AbstractContextManager[None]:
         return self.lora.removed() if self.lora else nullcontext()
 
@@ -395,8 +397,18 @@ class Critic(ShardedModel):
             fill(self.root.value, name, torch.full(weight.shape, 1 / weight.numel()), self.ranks.device)
 
 
-def _empty_language_model(folder: Path, dtype: torch.dtype) -> Any:
-    model = empty_model(model_files.auto_class(folder), folder, dtype)
+def check_trainable(folder: Path) -> None:
+    """Refuse a model whose layers cannot be run apart from its head, as the trainer runs them."""
+    model = _empty_language_model(folder, torch.float32)
+    if model.base_model is model:
+        raise UserError(
+            f"{type(model).__name__} cannot be trained here. The trainer runs a model's layers apart from its head, "
+            "and transformers does not say which those are for this class. docs/models.md lists families that train."
+        )
+
+
+def _empty_language_model(folder: Path, dtype: torch.dtype, untied: bool = False) -> Any:
+    model = model_files.empty_model(model_files.auto_class(folder), folder, dtype, untied)
     towers = model_files.tower_names(model)
     for name, weight in model.named_parameters():
         weight.requires_grad_(not name.startswith(towers))
@@ -415,6 +427,7 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
 
 _BRANCHES = 3
 _REPLY_TOKENS = 4
+_TRIAL_REPLY_TOKENS = 128
 _PROMPT_TOKENS = tree_recurrence.CHUNK + 4  # A recurrent layer must carry its state from one chunk to the next.
 
 
@@ -435,13 +448,13 @@ def find_obstacle(root: Any, dtype: torch.dtype, device: torch.device) -> str | 
     recurrent = layer_types - sequence_parallel.ATTENTION_LAYERS
     # A layer with chunks of its own, such as Llama 4's, would pass any probe that is shorter than those.
     unserved = recurrent - tree_recurrence.served_layers(model)
+    if recurrent and not unserved:
+        tree_recurrence.install(model)
+    paths, first_ids = _probe_paths(config)
+    expected = _first_pass(root, pack(paths[-1:], False, device))  # [reply tokens], of the last branch
     if unserved:
         return f"{' and '.join(sorted(unserved))} layers"
-    if recurrent:
-        tree_recurrence.install(model)
 
-    paths, first_ids = _probe_paths(config)
-    expected, _ = root(pack(paths[-1:], False, device))  # [reply tokens], of the last branch
     tolerance = 1e-3
     if dtype != torch.float32:
         with tree_attention.rounding_otherwise(model):
@@ -465,10 +478,37 @@ def find_obstacle(root: Any, dtype: torch.dtype, device: torch.device) -> str | 
     return "layers that mix tokens outside attention"
 
 
+def _first_pass(root: Any, batch: MicroBatch) -> torch.Tensor:
+    """The outputs for one plain row. If a model is not built as the heads expect, this is where that shows."""
+    try:
+        return root(batch)[0]
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{type(root.model).__name__} cannot be trained here. The trainer runs a model's layers apart from its "
+            f"head, and that failed: {first_line(error)}. docs/models.md lists families that train."
+        ) from error
+
+
 def _probe_paths(config: Any) -> tuple[list[Any], list[int]]:
     """The tree of three replies to one prompt, and their first ids, in which they differ."""
-    ids = [config.vocab_size // 100 + offset for offset in range(10)]  # Rare ones would blow up bf16's rounding.
-    prompt = random.Random(0).choices(ids[:4], k=_PROMPT_TOKENS)
+    ids = _common_ids(config)
     first_ids = ids[4:7]
-    turns = [Turn.of(prompt, [first_id, *ids[7:]]) for first_id in first_ids]
-    return build_paths([(index * _REPLY_TOKENS, turn) for index, turn in enumerate(turns)]), first_ids
+    return _paths_of(ids, [[first_id, *ids[7:]] for first_id in first_ids]), first_ids
+
+
+def _trial_paths(config: Any, tokens: int) -> list[Any]:
+    """A tree of about this many tokens, in replies that are short enough for any model's positions."""
+    ids = _common_ids(config)
+    count = max(_BRANCHES, (tokens - _PROMPT_TOKENS) // _TRIAL_REPLY_TOKENS)
+    draw = random.Random(0)
+    return _paths_of(ids, [draw.choices(ids, k=_TRIAL_REPLY_TOKENS) for _ in range(count)])
+
+
+def _common_ids(config: Any) -> list[int]:
+    return [config.vocab_size // 100 + offset for offset in range(10)]  # Rare ones would blow up bf16's rounding.
+
+
+def _paths_of(ids: list[int], replies: list[list[int]]) -> list[Any]:
+    """The tree of these replies, which are of one length, to a prompt that is drawn from `ids`."""
+    prompt = random.Random(0).choices(ids[:4], k=_PROMPT_TOKENS)
+    return build_paths([(index * len(reply), Turn.of(prompt, reply)) for index, reply in enumerate(replies)])
