@@ -1,13 +1,11 @@
 """Each family of models trains with real vLLM, its new weights reach the engine, and vLLM serves its export."""
 
 import importlib.util
-import os
-import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 import requests
@@ -117,14 +115,14 @@ def serving(folder, dtype, variables):
     port = free_port()
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", folder, "--dtype", dtype]
     command += f"--host 127.0.0.1 --port {port} --enforce-eager --max-model-len 512 --language-model-only".split()
-    command += f"--kv-cache-memory-bytes {2**26} --distributed-executor-backend uni".split()
+    command += f"--kv-cache-memory-bytes {2**26}".split()
     if "lfm2" in (folder / "config.json").read_text():  # As in vllm_start.py, which says why.
         command += ["--compilation-config", '{"custom_ops": ["all", "-rotary_embedding"]}']
     local = dict(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1")
     variables = environment(**local, **variables, VLLM_LOGGING_LEVEL="INFO", TORCHDYNAMO_DISABLE="1")
     log = folder.with_name("server.log")
     with log.open("w") as file:
-        server = subprocess.Popen(command, env=variables, stdout=file, stderr=file, start_new_session=True)
+        server = subprocess.Popen(command, env=variables, stdout=file, stderr=file)
     try:
         while True:
             assert server.poll() is None, log.read_text()[-6000:]
@@ -134,15 +132,16 @@ def serving(folder, dtype, variables):
             time.sleep(0.5)
         yield f"http://127.0.0.1:{port}"
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
+        server.terminate()  # It ends its own workers, and frees their shared memory.
+        server.wait(120)
 
 
 @each_family("qwen3_moe")
 def test_a_vllm_server_gives_the_log_probs_of_the_policy_that_was_exported(name, tmp_path):
     """The files of an export are laid out alike with and without LoRA. tests/run/test_export.py holds that."""
     family = FAMILIES[name]
+    if name == "lfm2":  # vLLM reads two widths that only the published configs have, so the export must keep them.
+        family = replace(family, overrides=family.overrides | dict(conv_dim=128, block_dim=128))
     model = family.save(tmp_path / "model")
     out = tmp_path / "run"
     train(model, out, "--lr", 2e-2, "--eval-every", 2, "--eval-tasks", 2, "--max-turns", 1)
