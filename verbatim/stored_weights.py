@@ -18,6 +18,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from verbatim.model_files import auto_class, empty_model, load_config, tower_names, weight_files
+from verbatim.user_error import UserError
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
@@ -50,6 +51,7 @@ class StoredLayout:
         self.config = load_config(folder)
         self.model = empty_model(auto_class(folder), folder, torch.float32)
         self.carried: list[str] = []  # The stored names of what is never trained, such as a tower or a draft head.
+        self._folder = folder
         self._headers = _read_headers(folder)
         self._stored_names: dict[str, list[str]] = defaultdict(list)  # Of each weight that is stored as it is.
         self._conversions: dict[str, _Conversion] = {}  # Of each other weight.
@@ -122,7 +124,10 @@ class StoredLayout:
         head = self.model.get_output_embeddings()
         name = next(f"{name}.weight" for name, module in self.model.named_modules() if module is head)
         tied_name = self.model.all_tied_weights_keys.get(name, name)
-        return [*self._stored_names[name], *self._stored_names[tied_name]][0]
+        stored_names = [*self._stored_names[name], *self._stored_names[tied_name]]
+        if not stored_names:
+            raise UserError(f"{self._folder} lacks weights that the model needs: {name}")
+        return stored_names[0]
 
     def _with_tied_copies(self, name: str) -> list[str]:
         names = [name]

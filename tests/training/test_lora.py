@@ -9,6 +9,7 @@ import torch
 from parts import ENGINES, model_config
 from safetensors.torch import load_file, save_file
 from tiny import make_tokenizer, save_model
+from transformers import AutoModelForSequenceClassification
 
 import train_sft
 from episode import Request
@@ -70,6 +71,12 @@ def test_rl_with_lora_is_refused_only_if_no_stop_token_was_ever_trained(tmp_path
     with pytest.raises(UserError, match=r"cannot teach this model to write <\|im_end\|>"):
         runs.train(save_base_model(tmp_path / "never", "qwen3", eos="<|im_end|>"), tmp_path / "refused", *options)
     assert runs.train(save_base_model(tmp_path / "base", "qwen3", eos="</s>"), tmp_path / "run", *options)
+
+
+def test_a_model_that_was_saved_without_its_head_is_refused_in_words(tmp_path):
+    model = save_model(tmp_path / "model", "qwen3", AutoModelForSequenceClassification)
+    with pytest.raises(UserError, match="lacks weights that the model needs: lm_head.weight"):
+        runs.train(model, tmp_path / "run", "--lora-rank", 2)
 
 
 def first_logprobs(engine):
