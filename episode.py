@@ -268,12 +268,13 @@ class Episode:
     def copy(self) -> "Episode":
         """A copy that can be changed freely. It shares only the ids, which nothing can change."""
         copied = copy.copy(self)
-        copied.turns = [copy.copy(turn) for turn in self.turns]
-        for turn in copied.turns:
-            turn.info = copy.deepcopy(turn.info) if turn.info else {}
+        copied.turns = list(map(_shallow_copy, self.turns))
+        notes = pickle.loads(pickle.dumps([turn.info for turn in self.turns]))  # It is faster than a deep copy.
+        for turn, info in zip(copied.turns, notes, strict=True):
+            turn.info = info
         for name in ("messages", "tools", "metrics", "absent_rewards", "task"):
             setattr(copied, name, copy_nested(getattr(self, name)))
-        copied.contexts = [copy.copy(context) for context in self.contexts]
+        copied.contexts = list(map(_shallow_copy, self.contexts))
         return copied
 
     def add_turn(self, turn: Turn) -> None:
@@ -377,9 +378,7 @@ class Episode:
 
     def __copy__(self) -> "Episode":
         """A shallow copy shares its turns, which it would not if it went the way of a pickle."""
-        copied = object.__new__(type(self))
-        vars(copied).update(vars(self))
-        return copied
+        return _shallow_copy(self)
 
     @classmethod
     def from_json(cls, line: str) -> "Episode":
@@ -389,6 +388,12 @@ class Episode:
         record["turns"] = _turns_from_json(record["turns"])
         record["contexts"] = [_with_all_keys(Context, context) for context in record.get("contexts", [])]
         return _with_all_keys(cls, record)
+
+
+def _shallow_copy(record: Any) -> Any:
+    copied = object.__new__(type(record))
+    vars(copied).update(vars(record))
+    return copied
 
 
 def _json_of_turns(turns: Sequence[Turn]) -> Iterator[str]:
@@ -447,7 +452,7 @@ def _as_shown(content: Any) -> str:
 
 def copy_nested(value: Any, convert: Callable[[Any], Any] = lambda leaf: leaf, parents: tuple[int, ...] = ()) -> Any:
     """A copy of the dicts and lists in `value`, with `convert` applied to the rest. A cycle is cut with "..."."""
-    if not isinstance(value, dict | list | tuple):
+    if not isinstance(value, (dict, list, tuple)):  # A union of types would be built anew at each call.
         return convert(value)
     if id(value) in parents or len(parents) >= _MAX_DEPTH:
         return "..."

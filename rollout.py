@@ -361,7 +361,7 @@ def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, Record | None]:
     shared_flags.add_model_flags(parser)
     shared_flags.add_template_flags(parser)
     shared_flags.add_rollout_flags(parser)
-    add = parser.add_argument_group("run").add_argument
+    add = parser.group("run")
     add("--run", kind=Kind.ONE_START, metavar="FOLDER",
         help="Take this run's flags as the defaults, and its newest weights unless --model names others. "
              "--model may be a checkpoint.")
@@ -374,6 +374,7 @@ def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, Record | None]:
     add("--play", kind=Kind.ONE_START, action="store_true",
         help="Type the replies yourself, and see the env's observations and rewards. No model is loaded.")
     add("--wandb-project", kind=Kind.FREE, help="Also log to this project of Weights & Biases.")
+    parser.put_first("--model --run --env --data --eval-tasks --eval-samples --max-turn-tokens --play --out")
     args = parser.parse_args(argv)
     run = _inherit_flags(args)
     limits.refuse_conflict(args, run)

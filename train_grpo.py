@@ -3,20 +3,18 @@
     python train_grpo.py --env calculator --lr 1e-5 --steps 10 --out runs/first
     torchrun --nproc-per-node 8 train_grpo.py --model Qwen/Qwen2.5-1.5B-Instruct --env gsm8k --out runs/gsm8k
 
-A step plays a group of episodes for each of its tasks. By default it then maximises, on average over sampled tokens,
-
-    w * min(r * A, clip(r, 1 - clip_low, 1 + clip_high) * A) - kl_coef * KL + entropy_coef * entropy
-
-    A   the advantage: the episode's reward, standardised within its group, or for PPO what a critic makes of it.
-        With --teacher, it gains the teacher's log-prob of the token less the policy's
-    r   the token's probability now, over its probability under the weights that sampled it
-    w   the trainer's probability under those weights over the engine's, capped, which corrects for their rounding
-    KL  an estimate of the divergence from the starting model
-
-docs/forking.md shows how to change it, and how to write a loop of your own on `Run`.
-The same --out resumes a run, and its flags are then the defaults.
-An error, Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 all save the last finished step first.
+The same --out resumes a run. docs/forking.md shows how to change the method, and how to write a loop of your own.
 """
+
+# A step plays a group of episodes for each of its tasks. By default it then maximises, on average over sampled tokens,
+#
+#     w * min(r * A, clip(r, 1 - clip_low, 1 + clip_high) * A) - kl_coef * KL + entropy_coef * entropy
+#
+#     A   the advantage: the episode's reward, standardised within its group, or for PPO what a critic makes of it.
+#         With --teacher, it gains the teacher's log-prob of the token less the policy's
+#     r   the token's probability now, over its probability under the weights that sampled it
+#     w   the trainer's probability under those weights over the engine's, capped, which corrects for their rounding
+#     KL  an estimate of the divergence from the starting model
 
 import argparse
 import sys
@@ -84,12 +82,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0},
     "distill": {"advantage": "none"},
 }
+_FIRST_FLAGS = (
+    "--model --env --data --out --steps --prompts-per-step --group-size --max-turn-tokens --lr --lora-rank --algo "
+    "--wandb-project"
+)
 _SEQUENCE_CAP = 1.01  # A mean over a whole episode varies far less than one token's ratio.
 
 
 # fmt: off
 def add_algorithm_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("algorithm").add_argument
+    add = parser.group("algorithm")
     add("--algo", choices=PRESETS, default="grpo",
         help="A preset of the flags below. Any of them overrides it.")
     add("--prompts-per-step", type=COUNT, default=8,
@@ -135,14 +137,8 @@ def add_algorithm_flags(parser: Parser) -> None:
     add("--length-penalty-fraction", type=FRACTION, default=0.0,
         help="A reply loses up to 1 of reward as it runs into this last share of --max-turn-tokens, or "
              "without that flag, of the room that it had.")
-    add("--max-staleness", type=COUNT_OR_ZERO, default=0,
-        help="Above 0, more groups are in flight than a step needs, and slow ones carry over to later steps. "
-             "The oldest token that is trained was then sampled at most this many updates ago.")
-    add("--max-logprob-gap", kind=Kind.FREE, type=POSITIVE,
-        help="Stop if the trainer's log-probs differ from the engine's by more than this on average. "
-             "If not given, it is 0.15 in bf16 and 0.01 in fp32.")
 
-    add = parser.add_argument_group("distillation").add_argument
+    add = parser.group("distillation")
     add("--teacher", kind=Kind.BOTH, metavar="MODEL",
         help="A model with the same tokenizer. Each token's advantage gains its log-prob less the policy's.")
     add("--teacher-hint", kind=Kind.BOTH, metavar="COLUMN",
@@ -152,7 +148,7 @@ def add_algorithm_flags(parser: Parser) -> None:
         help="The weight of the teacher's term. With any --algo but distill, it is added to the advantage of the "
              "rewards. 0 turns off an env's own hints.")
 
-    add = parser.add_argument_group("critic").add_argument
+    add = parser.group("critic")
     add("--gae-lambda", type=FRACTION, default=1.0,
         help="GAE's lambda. 1 gives Monte Carlo returns.")
     add("--critic-lr", type=NOT_NEGATIVE, default=1e-5,
@@ -179,6 +175,8 @@ def parse(argv: Sequence[Any] | None = None, add_flags: Callable[[Parser], Any] 
     add_algorithm_flags(parser)
     shared_flags.add_optimizer_flags(parser, lr=1e-6)
     _add_run_flags(parser)
+    if not add_flags:  # A loop's own come first as they are.
+        parser.put_first(_FIRST_FLAGS)
 
     typed = parser.parse_args(argv)
     saved = resume.saved_run(typed.out, typed.from_checkpoint, "train_grpo")
@@ -211,21 +209,38 @@ def _flags_to_inherit(typed: argparse.Namespace, saved: Record) -> dict[str, Any
 
 
 def _add_run_flags(parser: Parser) -> None:
-    add = shared_flags.add_run_flags(parser)
+    shared_flags.add_run_flags(parser)
+    add = parser.group("run")
     add("--max-sampled-tokens", kind=Kind.LENGTH, type=COUNT, metavar="N",
         help="End after the step in which training has sampled this many tokens in all, unless --steps comes first.")
     add("--from-checkpoint", kind=Kind.ONE_START, metavar="PATH",
         help="Start a new --out from this checkpoint's weights, optimizer and step. Its run's flags are the defaults.")
+
+    add = parser.group("logging")
     add("--log-episodes", kind=Kind.FREE, type=COUNT_OR_ALL, default=32,
         help="How many episodes to write for each step and each evaluation: the worst, the best, and a spread over "
              "the tasks. -1 writes all.")
+
+    add = parser.group("memory")
     add("--offload", kind=Kind.MEMORY, action="store_true",
         help="Keep the trainer's weights and optimizer state on the host while the engine samples.")
+
+    add = parser.group("running the envs")
     add("--max-step-attempts", kind=Kind.FREE, type=COUNT, default=5,
         help="A step is tried again with other tasks if over half of its episodes fail. The run stops after this "
              "many failures in a row, or at once if its very first step fails.")
     add("--step-retry-seconds", kind=Kind.FREE, type=NOT_NEGATIVE, default=5.0, metavar="SECONDS",
         help="The wait before the second attempt. It doubles for each further one, up to ten minutes.")
+
+    add = parser.group("rollout")
+    add("--max-staleness", type=COUNT_OR_ZERO, default=0,
+        help="Above 0, more groups are in flight than a step needs, and slow ones carry over to later steps. "
+             "The oldest token that is trained was then sampled at most this many updates ago.")
+
+    add = parser.group("engine")
+    add("--max-logprob-gap", kind=Kind.FREE, type=POSITIVE,
+        help="Stop if the trainer's log-probs differ from the engine's by more than this on average. "
+             "If not given, it is 0.15 in bf16 and 0.01 in fp32.")
 # fmt: on
 
 
@@ -534,6 +549,7 @@ class Run:
         self.teacher = rollout.prepare(self.policy)
         models = [model for model in (self.policy, self.critic, self.reference, self.teacher) if model]
         self._handover = Handover(sampler.engine, self.policy, models, inputs.dtype)
+        training.computing += [model for model in (self.reference, self.teacher) if model]
         trained = {"policy": self.policy, "critic": self.critic} if self.critic else {"policy": self.policy}
         training.resume(trained, partial(rollout.evaluate, sampler, self._handover), args.log_episodes)
 

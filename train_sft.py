@@ -35,15 +35,10 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = shared_flags.make_parser(__doc__)
     shared_flags.add_model_flags(parser)
     shared_flags.add_template_flags(parser)
-    add = parser.add_argument_group("data").add_argument
+    add = parser.group("data")
     add("--data", action=shared_flags.Sources,
         help="The conversations: files, Hub data sets, or the episodes/ folders of runs.")
-    add("--eval-data", kind=Kind.BOTH, action=shared_flags.Sources,
-        help="Sets of conversations to evaluate on, each reported by its name. "
-             "If not given, a part of --data is held out.")
     shared_flags.add_data_flags(add)
-    add("--eval-tasks", kind=Kind.MEASURES, type=shared_flags.COUNT, default=256,
-        help="Evaluate on at most this many conversations of each set.")
     add("--min-reward", type=float,
         help="Keep only the logged episodes that earned at least this much.")
     add("--train-on", kind=Kind.BOTH, choices=["all", "last"], default="all",
@@ -52,8 +47,16 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         help="The number of conversations in a step, over all ranks.")
     add("--max-context-tokens", kind=Kind.BOTH, type=shared_flags.COUNT,
         help="Skip conversations that are longer. If not given, it is 4096, or the model's limit if that is lower.")
+
+    add = parser.group("evaluation")
+    add("--eval-data", kind=Kind.BOTH, action=shared_flags.Sources,
+        help="Sets of conversations to evaluate on, each reported by its name. "
+             "If not given, a part of --data is held out.")
+    add("--eval-tasks", kind=Kind.MEASURES, type=shared_flags.COUNT, default=256,
+        help="Evaluate on at most this many conversations of each set.")
     shared_flags.add_optimizer_flags(parser, lr=1e-5)
     shared_flags.add_run_flags(parser)
+    parser.put_first("--model --data --out --steps --prompts-per-step --lr --lora-rank --train-on --wandb-project")
     args = parser.parse_args(argv)
     if saved := resume.saved_run(args.out, None, "train_sft"):
         resume.inherit(args, saved, resume.flags_to_inherit(args, saved, is_whole="data" in args.given))

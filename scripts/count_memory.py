@@ -35,7 +35,7 @@ from update import make_optimizer
 from verbatim import fp32_head
 from verbatim.model_files import load_config, quiet_libraries
 from verbatim.ranks import Ranks
-from verbatim.run import plan, shards, shared_flags
+from verbatim.run import export, plan, shards, shared_flags
 from verbatim.training import heads, optimizer, policy, tree_attention, tree_recurrence
 from verbatim.training.memory import GIB
 from verbatim.training.prefix_tree import most_nodes
@@ -154,6 +154,7 @@ class _OneOfMany(Ranks):
 
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
         self.rank = 0
+        self.is_main = False  # Rank 0's copies for the export would be counted, though they are on the host.
         self.count = self.per_node = count
         self.device = torch.device("cpu")
 
@@ -249,7 +250,7 @@ def count(folder: Path, planned: plan.Plan, args: Any) -> dict[str, int]:
             counts["save"] = counter.peak - resting  # All that it makes is counted as the host's.
 
             counter.peak = counter.live
-            deque(trainer.full_weights(), maxlen=0)
+            deque(export.gathered_weights(trainer, "float32"), maxlen=0)
             counts["export"] = counter.peak
     finally:
         dist.destroy_process_group()

@@ -21,6 +21,10 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 M_TRIM_THRESHOLD = -1
 M_MMAP_MAX = -4
 
+# For dense bf16, by NVIDIA's data sheets. The first name that matches counts.
+_PEAK_TERAFLOPS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
+_PEAK_TERAFLOPS |= {"A100": 312, "L40S": 362, "L4": 121, "A10": 125, "RTX 4090": 165, "RTX 3090": 71}
+
 # For cgroups of version 2 and 1: the files of the limit and the usage, and the part of that which is only a file cache.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
@@ -93,6 +97,14 @@ def has_expandable_segments() -> bool:
 
 def _allocator_settings() -> str:
     return ",".join(filter(None, map(os.environ.get, _ALLOCATOR_VARIABLES))).replace(" ", "")
+
+
+def peak_operations(dtype: torch.dtype) -> float | None:
+    """How many operations a second this rank's GPU can do in that precision, if we know."""
+    if not torch.cuda.is_available() or dtype != torch.bfloat16:
+        return None
+    name = torch.cuda.get_device_name()
+    return next((peak * 1e12 for card, peak in _PEAK_TERAFLOPS.items() if re.search(rf"\b{card}\b", name)), None)
 
 
 def keep_freed_memory() -> None:

@@ -113,6 +113,11 @@ class _PolicyWithoutModel(Policy):
         self.config = ModelConfig(Path(), torch.float32)
         self.ranks = ranks
         self.tree_obstacle = None
+        self.operations = 0.0
+        self.trained = {"nothing": torch.nn.Parameter()}
+
+    def _operations_per_token(self, has_backward: bool) -> float:
+        return 0.0
 
     def step(self, lr: float, weight_decay: float = 0.0, max_grad_norm: float = 1.0) -> float:
         return 0.0

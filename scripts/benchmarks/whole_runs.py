@@ -26,7 +26,7 @@ def lake(args: Namespace) -> None:
     """The recipe's first steps, on one core."""
     recipe = Path(__file__).parents[1] / "recipes" / "lake.sh"
     with tempfile.TemporaryDirectory() as out:
-        command = [recipe, "--out", out, "--steps", str(_LAKE_STEPS), "--eval-every", "0", "--save-every", "0"]
+        command = [str(recipe), "--out", out, "--steps", str(_LAKE_STEPS), "--eval-every", "0", "--save-every", "0"]
         subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=subprocess.DEVNULL, check=True)
         rows = read_metrics(Path(out))[1:]
     step, rollout, update = (median(row[f"time/{phase}"] for row in rows) for phase in ("step", "rollout", "update"))

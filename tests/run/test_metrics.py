@@ -61,3 +61,14 @@ def test_ties_and_lengths_are_split_by_outcome():
 def test_pass_at_k_goes_over_the_same_tasks_for_every_k():
     metrics = summarise_evaluation(attempts([1, 1, None, None], [0, 0, 0, 1], [0, 0, 0, 0]), 4, 1.0)
     assert [metrics[f"eval/pass{which}"] for which in ("@1", "@2", "@4", "_tasks")] == [0.125, 0.25, 0.5, 2]
+
+
+@pytest.mark.parametrize(("flags", "per_weight"), [([], 6), (["--kl-coef", 0.1], 8)])
+def test_speed_is_counted_for_each_device_and_against_the_peak(flags, per_weight, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("verbatim.run.training.peak_operations", lambda dtype: 1e9)
+    row = train(tiny_model(), tmp_path, *flags)[-1]
+    stored = runs.weights(tiny_model())
+    multiplied = sum(weight.numel() for name, weight in stored.items() if name != "lm_head.weight")  # one vocabulary
+    assert row["speed/sampled_per_device"] == row["tokens/sampled"] / row["time/rollout"]
+    assert row["speed/share_of_peak"] == pytest.approx(per_weight * multiplied * row["speed/computed_per_device"] / 1e9)
+    assert 0 <= row["policy/logprob_gap_kl"] <= row["policy/logprob_gap_max"] ** 2

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -155,3 +156,16 @@ def test_a_run_stored_with_infinity_reports_exports_and_resumes(tiny_model, tmp_
         runs.train(tiny_model(), copy, "--chat-template-kwargs", '{"limit": 9, "other": 2}')
     rows = runs.train(tiny_model(), run, "--max-grad-norm", 0, "--chat-template-kwargs", '{"limit": 9, "other": 1}')
     assert [row["step"] for row in rows] == [1, 2]
+
+
+def test_help_starts_with_a_first_runs_flags_and_shows_each_flag_once(capsys):
+    with pytest.raises(SystemExit):
+        train_grpo.main(["--help"])
+    groups = {}
+    for title, body in re.findall(r"^(\w[\w ]*):\n((?:  .*\n|\n)*)", capsys.readouterr().out, re.MULTILINE):
+        groups[title] = re.findall(r"^  (--[\w-]+)", body, re.MULTILINE)
+    first = next(iter(groups.values()))
+    assert len(first) == 12 and first[:3] == ["--model", "--env", "--data"]
+    assert {"--offload", "--tensor-parallel"} <= set(groups["memory"]) and "--eval-every" in groups["evaluation"]
+    shown = sum(groups.values(), [])
+    assert len(shown) == len(set(shown)) == len(vars(train_grpo.parse(["--env", "calculator"])))

@@ -15,21 +15,31 @@ SECTIONS = {
         Chart("Reward", ["reward/mean"]),
         Chart("Evaluation reward", ["eval/reward"]),
         Chart("Exploitability", ["eval/exploitability"]),
+        Chart("Tied groups", ["reward/tied_groups_solved", "reward/tied_groups_unsolved"]),
         Chart("Entropy", ["policy/entropy"]),
         Chart("Supervised loss", ["train/loss", "eval/loss"]),
     ],
     "Health": [
         Chart("Log-prob gap, trainer to sampler", ["policy/logprob_gap"], log_scale=True),
+        Chart("KL from sampler to trainer", ["policy/logprob_gap_kl"], log_scale=True),
+        Chart("Range of the advantages", ["advantage/min", "advantage/max"]),
         Chart("Gradient norm", ["policy/grad_norm", "critic/grad_norm"]),
         Chart("KL to the reference", ["policy/kl"]),
         Chart("Critic's explained variance", ["critic/explained_variance"]),
     ],
     "Episodes": [
         Chart("Sampled tokens per episode", ["episode/sampled_tokens"]),
+        Chart("Lengths by outcome", ["episode/sampled_tokens_solved", "episode/sampled_tokens_unsolved"]),
+        Chart("Longest reply", ["episode/longest_reply"]),
+        Chart("Share of replies that were cut", ["episode/cut_turns"]),
         Chart("Turns per episode", ["episode/turns"]),
         Chart("Stop reasons", ["stop/done", "stop/max_turns", "stop/context", "stop/timeout", "stop/error"]),
     ],
-    "Speed": [Chart("Seconds per phase", ["time/rollout", "time/update", "time/sync"])],
+    "Speed": [
+        Chart("Seconds per phase", ["time/rollout", "time/update", "time/sync"]),
+        Chart("Tokens a second for each device", ["speed/sampled_per_device", "speed/computed_per_device"]),
+        Chart("The update's share of the peak", ["speed/share_of_peak"]),
+    ],
 }
 
 
@@ -42,7 +52,7 @@ def env_charts(logged: set[str]) -> list[Chart]:
     for name in sorted(names):
         parent, key = name.rsplit("/", 1)
         is_count = key == "count" and parent in names
-        is_derived = key == "reward_stderr" or key.startswith("pass@")
+        is_derived = key in ("reward_stderr", "pass_tasks") or key.startswith("pass@")
         repeats_reward = key == "reward" and has_one_env
         if not (is_count or is_derived or repeats_reward):
             charts.append(Chart(name, [name, f"eval/{name}"]))

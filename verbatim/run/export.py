@@ -38,7 +38,7 @@ def export(folder: Path, policy: "Policy", template: Any, base_model: str, run: 
     and the adapter goes in a folder beside them. The device holds one whole weight at a time.
     """
     adapter_weights = policy.adapter_weights()
-    weights = _gathered_weights(policy, dtype)
+    weights = gathered_weights(policy, dtype)
     if not policy.ranks.is_main:
         for _ in weights:  # rank 0 needs the other ranks to gather each tensor
             pass
@@ -67,7 +67,7 @@ def export(folder: Path, policy: "Policy", template: Any, base_model: str, run: 
         raise
 
 
-def _gathered_weights(policy: "Policy", dtype: str) -> Iterator[tuple[str, "Tensor"]]:
+def gathered_weights(policy: "Policy", dtype: str) -> Iterator[tuple[str, "Tensor"]]:
     """The policy's weights on rank 0's host. The other ranks help to gather them, and get none."""
     for name, tensor in policy.full_weights():
         problem = _problem_of(name, tensor, dtype)

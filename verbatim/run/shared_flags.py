@@ -76,6 +76,19 @@ class Parser(_TakesKinds, argparse.ArgumentParser):
         self._action_groups.append(_Group(self, *names, **settings))
         return self._action_groups[-1]
 
+    def group(self, title: str, description: str | None = None) -> Callable[..., Any]:
+        """The function that adds a flag under this heading of --help."""
+        found = next((group for group in self._action_groups if group.title == title), None)
+        return (found or self.add_argument_group(title, description)).add_argument
+
+    def put_first(self, flags: str) -> None:
+        """Move these flags to the top of --help."""
+        first = _Group(self, "what a first run needs")
+        first._group_actions = [self._option_string_actions[flag] for flag in flags.split()]
+        for group in self._action_groups:
+            group._group_actions[:] = [action for action in group._group_actions if action not in first._group_actions]
+        self._action_groups.insert(0, first)
+
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         flags = ParsedFlags()
         flags.defaults = self._plain_defaults
@@ -236,9 +249,12 @@ _count_or_all_checkpoints.__name__ = "int"
 # ---- The flags ----
 
 
+_PLAN_CHOOSES = "On GPUs, the plan chooses those that are not given, except --hybrid-shard."
+
+
 # fmt: off
 def add_model_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("model").add_argument
+    add = parser.group("model")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="A model's name on the Hub, or its folder.")
     add("--dtype", choices=["auto", "bfloat16", "float32"], default="auto",
@@ -249,7 +265,7 @@ def add_model_flags(parser: Parser) -> None:
 
 
 def add_template_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("template").add_argument
+    add = parser.group("template")
     add("--chat-template", kind=Kind.BOTH, metavar="NAME_OR_FILE",
         help="A Jinja file, or one of chatml, qwen3_with_thinking and qwen3_without_thinking. "
              "If not given, the model's own template is used.")
@@ -271,7 +287,7 @@ def add_data_flags(add: Callable[..., Any]) -> None:
 
 
 def add_rollout_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("task").add_argument
+    add = parser.group("task")
     add("--env", kind=Kind.BOTH, metavar="NAME",
         help="file.py:name or package.module:name, where name is an Env class, a reward function or a list of those. "
              f"Or one of {', '.join(BUILT_IN)}. "
@@ -284,17 +300,21 @@ def add_rollout_flags(parser: Parser) -> None:
         help="If --env names a list of reward functions, a weight for each. If not given, all are 1.")
     add("--data", action=Sources,
         help="The tasks: JSONL, JSON, CSV, TSV or Parquet files, or Hub data sets as NAME[:CONFIG[:SPLIT]].")
-    add("--eval-data", kind=Kind.BOTH, action=Sources,
-        help="Sets of tasks to evaluate on, each reported by its name. With --data alone, a part of that is held out.")
     add_data_flags(add)
+
+    add = parser.group("running the envs")
     add("--env-timeout", kind=Kind.FREE, type=POSITIVE, default=600.0, metavar="SECONDS",
         help="An episode fails if one call of its env takes longer than this.")
     add("--env-processes", kind=Kind.FREE, type=COUNT_OR_ALL, default=0,
         help="Run each episode's env in a worker process, with at most this many calls at once on each rank. "
              "-1 shares out the cores. With 0, only an env that sets own_process runs there.")
+    add("--max-running-episodes", kind=Kind.FREE, type=COUNT, default=MAX_RUNNING_EPISODES,
+        help="The most episodes in flight on each engine. The others wait, which is no part of any timeout.")
     add("--agent-host", kind=Kind.FREE, default="127.0.0.1", metavar="ADDRESS",
         help="The address on which the endpoint for agents listens. Change it only for agents in containers or on "
              "other hosts: the endpoint has no TLS.")
+
+    add = parser.group("reward model")
     add("--reward-model", kind=Kind.BOTH,
         help="A sequence-classification model whose score is added to the last turn's reward.")
     add("--reward-model-weight", kind=Kind.BOTH, type=bounded(float, -1e9, 1e9), default=1.0,
@@ -304,7 +324,7 @@ def add_rollout_flags(parser: Parser) -> None:
     add("--reward-model-timeout", kind=Kind.FREE, type=POSITIVE, default=60.0, metavar="SECONDS",
         help="The time limit for each request to those servers.")
 
-    add = parser.add_argument_group("rollout").add_argument
+    add = parser.group("rollout")
     add("--retokenize", kind=Kind.BOTH, action="store_true",
         help="Render the whole history again for each turn, instead of appending to the last prompt.")
     add("--single-message", kind=Kind.BOTH, action="store_true",
@@ -321,27 +341,29 @@ def add_rollout_flags(parser: Parser) -> None:
         help="The temperature for sampling.")
     add("--stop", kind=Kind.BOTH, nargs="+", action="extend", default=[],
         help="Strings that end a reply. They stay part of it.")
-    add("--max-running-episodes", kind=Kind.FREE, type=COUNT, default=MAX_RUNNING_EPISODES,
-        help="The most episodes in flight on each engine. The others wait, which is no part of any timeout.")
     add("--batched", kind=Kind.FREE, action="store_true",
         help="Wait for all episodes at each turn. This is slower, but the batches no longer depend on timing, so a "
              "run on a CPU is reproducible.")
 
-    add = parser.add_argument_group("engine").add_argument
+    add = parser.group("engine")
     add("--engine", kind=Kind.FREE, choices=["auto", "vllm", "transformers"], default="auto",
         help="The library that samples the replies. auto is vllm if that is installed.")
+    add("--engine-kwargs", kind=Kind.FREE, type=json_object, default={}, metavar="JSON",
+        help="More arguments for vLLM's LLM class. Those that would make it sample another policy are refused.")
+
+    add = parser.group("memory", _PLAN_CHOOSES)
     add("--tensor-parallel", kind=Kind.MEMORY, type=COUNT, default=1,
         help="The number of ranks that share one engine.")
     add("--gpu-memory-fraction", kind=Kind.MEMORY, type=PROBABILITY, default=0.5,
         help="The share of each GPU that vLLM takes while it is awake.")
     add("--cpu-kv-cache-gib", kind=Kind.FREE, type=POSITIVE, default=1.0,
         help="The size of the engine's cache on a CPU, for each rank.")
-    add("--engine-kwargs", kind=Kind.FREE, type=json_object, default={}, metavar="JSON",
-        help="More arguments for vLLM's LLM class. Those that would make it sample another policy are refused.")
 
-    add = parser.add_argument_group("evaluation").add_argument
+    add = parser.group("evaluation")
     add("--eval-tasks", kind=Kind.MEASURES, type=COUNT_OR_ALL, default=256,
         help="Evaluate on at most this many tasks of each set, which are the same in every run. -1 takes all.")
+    add("--eval-data", kind=Kind.BOTH, action=Sources,
+        help="Sets of tasks to evaluate on, each reported by its name. With --data alone, a part of that is held out.")
     add("--eval-samples", kind=Kind.FREE, type=COUNT, default=1,
         help="The number of episodes for each of those tasks. Above 1, pass@k is reported.")
     add("--eval-temperature", kind=Kind.MEASURES, type=NOT_NEGATIVE,
@@ -353,9 +375,7 @@ def add_rollout_flags(parser: Parser) -> None:
 
 
 def add_optimizer_flags(parser: Parser, lr: float) -> None:
-    add = parser.add_argument_group("optimizer").add_argument
-    add("--steps", kind=Kind.LENGTH, type=COUNT, default=100,
-        help="The number of steps in all. A larger number extends a finished run.")
+    add = parser.group("optimizer")
     add("--lr", type=NOT_NEGATIVE, default=lr,
         help="The learning rate. LoRA needs about ten times the usual one.")
     add("--lr-warmup-steps", type=COUNT_OR_ZERO, default=0,
@@ -370,12 +390,14 @@ def add_optimizer_flags(parser: Parser, lr: float) -> None:
         help="AdamW adds this to the root of its second moment. Gradients below it give smaller steps.")
     add("--max-grad-norm", type=NOT_NEGATIVE, default=1.0,
         help="The gradient is clipped to this norm. With 0 it is never clipped.")
+
+    add = parser.group("LoRA")
     add("--lora-rank", type=COUNT_OR_ZERO, default=0,
         help="Train LoRA adapters of this rank. With 0, all weights are trained.")
     add("--lora-alpha", type=POSITIVE, default=32.0,
         help="The adapters are scaled by this, divided by their rank.")
 
-    add = parser.add_argument_group("memory", "On GPUs, the plan chooses those that are not given.").add_argument
+    add = parser.group("memory", _PLAN_CHOOSES)
     add("--micro-batch-tokens", kind=Kind.MEMORY, type=COUNT, default=4096,
         help="The most tokens in one forward pass. A longer sequence is still computed whole, and the branches of a "
              "long one may add up to half as much again.")
@@ -392,14 +414,20 @@ def add_optimizer_flags(parser: Parser, lr: float) -> None:
         help="Shard the model within each node, and replicate it across nodes.")
 
 
-def add_run_flags(parser: Parser) -> Callable[..., Any]:
-    """Add the flags of a run. Returns the function that adds another to their group."""
-    add = parser.add_argument_group("run").add_argument
+def add_run_flags(parser: Parser) -> None:
+    add = parser.group("run")
     add("--out", kind=Kind.ONE_START, metavar="FOLDER",
         help="The run's folder. A run that is already there is resumed, with its own flags as the defaults. "
              "If not given, a new one is made under runs/.")
+    add("--steps", kind=Kind.LENGTH, type=COUNT, default=100,
+        help="The number of steps in all. A larger number extends a finished run.")
     add("--seed", type=COUNT_OR_ZERO, default=0,
         help="The seed for the order of the data, and for sampling.")
+    add("--allow-changes", kind=Kind.ONE_START, action="store_true",
+        help="Resume although flags that decide what is learned have changed, such as --lr or --data. "
+             "The weights, the optimizer and the step are kept, and config.json records each change.")
+
+    add = parser.group("checkpoints and the export")
     add("--save-every", kind=Kind.FREE, type=COUNT_OR_ZERO, default=20,
         help="The number of steps between checkpoints. A run also saves when it ends or is stopped, even with 0.")
     add("--keep-checkpoints", kind=Kind.FREE, type=_count_or_all_checkpoints, default=2,
@@ -408,17 +436,17 @@ def add_run_flags(parser: Parser) -> Callable[..., Any]:
         help="Also save and keep the checkpoint with the best evaluation so far.")
     add("--export-dtype", kind=Kind.FREE, choices=EXPORT_DTYPES, default="float32",
         help="The precision of the run's model/. The other two halve its size, and round a small update away.")
-    add("--allow-changes", kind=Kind.ONE_START, action="store_true",
-        help="Resume although flags that decide what is learned have changed, such as --lr or --data. "
-             "The weights, the optimizer and the step are kept, and config.json records each change.")
+
+    add = parser.group("evaluation")
     add("--eval-every", kind=Kind.FREE, type=COUNT_OR_ZERO, default=20,
         help="The number of steps between evaluations. A run also evaluates at its start and end. 0 never evaluates.")
+
+    add = parser.group("logging")
     add("--setting", kind=Kind.FREE, metavar="NAME",
         help="The name under which the report and wandb pool this run with its other seeds. If not given, runs are "
              "pooled if their records differ in nothing that decides a result but the seed.")
     add("--wandb-project", kind=Kind.FREE,
         help="Also log to this project of Weights & Biases.")
-    return add
 # fmt: on
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from episode import Episode, as_python
 from verbatim.console import say
-from verbatim.hardware import keep_freed_memory, measuring_gpu, peak_memory
+from verbatim.hardware import keep_freed_memory, measuring_gpu, peak_memory, peak_operations
 from verbatim.loading import remembering_start_folder
 from verbatim.ranks import Ranks
 from verbatim.run.export import export
@@ -61,6 +61,7 @@ class Training:
         self.last_step = args.steps
         self.metrics: Metrics = {}  # Of the step that is under way.
         self.state: dict[Any, Any] = {}  # A loop's own. A checkpoint holds it as it was when its step finished.
+        self.computing: list[Any] = []  # All the models that an update runs, trained or not.
         self.stack = ExitStack()  # What a script enters here before `resume` is left only after the export.
         self.before_export: Callable[[], None] = lambda: None  # It gives back the memory that an engine holds.
         self._trainer = trainer
@@ -112,6 +113,7 @@ class Training:
     ) -> None:
         """Load the checkpoint into the trained `models`. After that, nothing can refuse the resume any more."""
         self._models = models
+        self.computing += models.values()
         self._evaluate = evaluate
         if self.done:
             self.checkpoints.load(self.done, models)
@@ -132,6 +134,8 @@ class Training:
         self._log.start_bar()
         while self.done < self.last_step and not self.ranks.agreed_signal():
             self.metrics = {}
+            for model in self.computing:
+                model.operations = 0.0
             self._step_start = time.perf_counter()
             yield self.done + 1
 
@@ -165,8 +169,7 @@ class Training:
         self._updates_when_done = self._updates()  # A program may have added updates of its own.
         self._keep_state()
         self.metrics |= _as_numbers(metrics) | {"time/step": time.perf_counter() - self._step_start}
-        if "time/engine_idle" in self.metrics:
-            self.metrics["time/engine_idle_share"] = self.metrics["time/engine_idle"] / self.metrics["time/step"]
+        self.metrics |= self._rates()
         is_evaluated = self._is_due(self.args.eval_every)
         if is_evaluated:
             with self.timed("eval"):
@@ -188,6 +191,20 @@ class Training:
             time.sleep(min(_SIGNAL_POLL_SECONDS, seconds))
         if self.ranks.agreed_signal():
             raise Interrupted
+
+    def _rates(self) -> Metrics:
+        """What the step's counts come to for each second."""
+        metrics = self.metrics
+        rates = {}
+        if "time/engine_idle" in metrics:
+            rates["time/engine_idle_share"] = metrics["time/engine_idle"] / metrics["time/step"]
+        for tokens, phase in (("sampled", "time/rollout"), ("computed", "time/update")):
+            if f"tokens/{tokens}" in metrics and phase in metrics:
+                rates[f"speed/{tokens}_per_device"] = metrics[f"tokens/{tokens}"] / metrics[phase] / self.ranks.count
+        if peak := peak_operations(self.inputs.dtype):
+            operations = sum(model.operations for model in self.computing)
+            rates["speed/share_of_peak"] = operations / metrics["time/update"] / self.ranks.count / peak
+        return rates
 
     def _keep_state(self) -> None:
         self.checkpoints.state = snapshot(self.state)

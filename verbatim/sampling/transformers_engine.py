@@ -289,7 +289,9 @@ class TransformersEngine(Engine):
         shared = 0
         if self._shares_start and len(rows) > 1:
             shared = max(0, common_length([row.path for row in rows]) - 1)  # Each row keeps a token of its own.
-        if shared:
+        if shared < _FEW_TOKENS:  # A second call of attention would cost more than it saves.
+            shared = 0
+        else:
             start = self._prefixes.read([rows[0].path[:shared]])
             shared_start = [(layer.keys, layer.values) for layer in start.layers]
         paths = [row.path[shared:] for row in rows]

@@ -190,11 +190,11 @@ def check_logprob_gap(batch: TokenBatch, scored: Tensor, scores: Any, limit: flo
             "If it is only that, raise the limit."
         )
     _check_each_turn(batch, all_gaps.masked_fill(~is_scored, 0), limit)
-    log_ratio = (scores.outputs - batch.sampler_logprobs)[is_scored].double()
+    log_ratio = (scores.outputs - batch.sampler_logprobs)[is_scored]
     return metrics | {
         "policy/logprob_gap": float(gaps.mean()),
         "policy/logprob_gap_max": float(gaps.max()),
-        "policy/logprob_gap_kl": float((log_ratio.expm1() - log_ratio).mean()),  # KL(sampler, trainer), by k3
+        "policy/logprob_gap_kl": float(log_ratio.expm1().sub_(log_ratio).mean()),  # KL(sampler, trainer), by k3
     }
 
 

@@ -63,6 +63,7 @@ class ShardedModel:
         self.config = config
         self.ranks = ranks
         self.updates = 0  # How many optimizer steps it has started since it was loaded.
+        self.operations = 0.0  # In the matrix products of all its passes so far, over all ranks.
         self._host_copies = HostCopies()
         shard(root, ranks.mesh(config.hybrid_shard), config)
         weights = root.named_parameters(remove_duplicate=False)
@@ -133,13 +134,31 @@ class ShardedModel:
             all_outputs[batch.tokens] = outputs.detach()
             all_entropy[batch.tokens] = entropy.detach()
         self._reshard()
+        computed_tokens = int(self.ranks.sum(torch.tensor(computed_tokens)))
+        self.operations += computed_tokens * self._operations_per_token(has_backward=loss is not None)
         return Scores(
             outputs=self.ranks.sum(all_outputs),
             entropy=self.ranks.sum(all_entropy),
-            computed_tokens=int(self.ranks.sum(torch.tensor(computed_tokens))),
+            computed_tokens=computed_tokens,
             loss=float(self.ranks.sum(total_loss)),
             faults=self._of_all_ranks(faults),
         )
+
+    def _operations_per_token(self, has_backward: bool) -> float:
+        """A weight costs 2 in the forward pass. Going back, it costs 2 for its input, and 2 more if it is trained."""
+        config = self.model.config.get_text_config()
+        towers = model_files.tower_names(self.model)
+        is_only_looked_up = self.model.get_output_embeddings() is None or not self.model.all_tied_weights_keys
+        operations = 0.0
+        for name, weight in self.model.named_parameters():
+            if name.startswith(towers) or (is_only_looked_up and weight is self.model.get_input_embeddings().weight):
+                continue
+            used = weight.numel()
+            if ".experts." in name and weight.dim() == 3:  # They are stacked, and a token goes to a few.
+                used *= getattr(config, "num_experts_per_tok", len(weight)) / len(weight)
+            cost_back = 4 if weight.requires_grad else 2
+            operations += used * (2 + cost_back if has_backward else 2)
+        return operations
 
     def choose_kernels(self) -> None:
         """Compile the update and take a newer flash attention, as far as they match the plain path."""
@@ -189,6 +208,8 @@ class ShardedModel:
     def _checked(self, run: list[Any]) -> tuple[MicroBatch, list[TurnFault]]:
         """The run as packed on the host, and what is wrong with its turns when they are read back from there."""
         batch = pack(run, self.tree_obstacle is None, HOST)
+        if not self.trained:  # A reference or a teacher gets turns that the policy's own pass checks.
+            return batch, []
         return batch, find_faults(run, batch, self._temperature())
 
     def _own_runs(self, turns: Sequence[PlacedTurn]) -> list[list[Any]]:

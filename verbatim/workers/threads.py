@@ -90,20 +90,23 @@ class Worker:
     async def _wait_for(self, call: "EnvCall") -> None:
         """The call goes on while the rollout's loop stands still, so one that ended during an update is in time."""
         loop = asyncio.get_running_loop()
-        has_ended = asyncio.Event()
+        woken = asyncio.Event()
 
         def wake(_: object) -> None:
             with suppress(RuntimeError):  # The rollout is over, and its loop is closed.
-                loop.call_soon_threadsafe(has_ended.set)
+                loop.call_soon_threadsafe(woken.set)
 
         call.outcome.add_done_callback(wake)
         may_get_more_time = True
         while not call.outcome.done():
             seconds_left = self._timeout - call.seconds
             if seconds_left > 0 or is_debugging():
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(max(seconds_left, _POLL_SECONDS)):
-                        await has_ended.wait()
+                alarm = loop.call_later(max(seconds_left, _POLL_SECONDS), woken.set)
+                try:
+                    await woken.wait()
+                finally:
+                    alarm.cancel()
+                    woken.clear()
                 if seconds_left <= 0 and not is_debugging():
                     call.restart_clock()
             elif may_get_more_time and self._task and self._task.was_held_up(call):
