@@ -80,7 +80,7 @@ class ChatTemplate(Renderer):
         except (TypeError, ValueError):  # An env may put anything in a message's other fields.
             return self.prompt(messages, tools)
         prompt = self._openings.get(key) or self.prompt(messages, tools)
-        if len(prompt) <= _OPENING_TOKENS:
+        if len(prompt) <= _OPENING_TOKENS and not hasattr(prompt, "images"):  # Those would outweigh their tokens.
             self._openings[key] = prompt
         return copy.copy(prompt)
 

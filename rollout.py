@@ -396,6 +396,9 @@ def _inherit_flags(args: argparse.Namespace) -> Record | None:
     run = Record.read(Path(args.run).resolve())
     if "model" not in args.given:
         saved = [run.folder / "model", *run.checkpoints.values()]  # A run that was extended may be beyond its export.
+        has_moved = not (run.revision("model").commit or os.path.exists(run.flags["model"]))
+        if has_moved and saved[0].exists():  # A checkpoint needs the starting model, and the export does not.
+            saved = saved[:1]
         args.model = next((os.path.relpath(path) for path in reversed(saved) if path.exists()), run.flags["model"])
     elif own_record and own_record.folder == run.folder:
         run = own_record
@@ -494,9 +497,16 @@ class _Scoring:
             _, self._sets = load_conversations(as_sft, inputs.template, inputs.max_context_tokens, inputs.data_record)
         else:
             self._rollout = Rollout(args, inputs, ["eval"], run.flags if run and run.trainer == "train_grpo" else {})
+        if run and inputs.data_record.repeats_evaluation and not (args.given - args.inherited) & {"env", "env_kwargs"}:
+            now = inputs.data_record.own_tasks.get("eval")
+            if now and run.data.get("own_tasks", {}).get("eval", now) != now:
+                raise UserError("the env no longer gives the tasks that the run evaluated. Pass --eval-data, or --env.")
+        for flag, reader in (("teacher", "the KL to the teacher"), ("reward_model", "the reward")):
+            if run and flag in inputs.models and run.flags.get(flag) == inputs.models[flag].name:
+                inputs.checked_revision(flag, reader)
         if origin:
-            reader = self._rollout and self._rollout.model_reader
-            inputs.checked_revision("model", "the LoRA adapter" if origin.flags["lora_rank"] else reader or None)
+            model_reader = self._rollout.model_reader if self._rollout else None
+            inputs.checked_revision("model", "the LoRA adapter" if origin.flags["lora_rank"] else model_reader)
 
     def evaluate(self, stack: ExitStack) -> tuple[list[Episode], dict[str, float]]:
         from verbatim.run.handover import Handover

@@ -109,8 +109,9 @@ def train(args: argparse.Namespace) -> None:
             sample = data.batch(args.seed, 1, _CHECKED_CONVERSATIONS)
             trained_ids = {id for episode in sample for turn in episode.turns for id in turn.sampled_ids}
             check_can_write(inputs.model_folder, inputs.template, trained_ids)
-        replies = [turn.sampled_ids for episodes in eval_sets.values() for one in episodes for turn in one.turns]
-        run.claim(model_reader=None, evaluation=content_hash(replies) if eval_sets else None)
+        turns = [turn for episodes in eval_sets.values() for episode in episodes for turn in episode.turns]
+        evaluated = [content_hash([turn.prompt_ids, turn.sampled_ids]) for turn in turns]
+        run.claim(model_reader=None, evaluation=content_hash(evaluated) if eval_sets else None)
 
         say(f"{args.model} on {run.ranks.count} x {run.ranks.device.type}, {len(data):,} train conversations")
         for note in inputs.data_record.notes:

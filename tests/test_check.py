@@ -93,7 +93,7 @@ def test_a_healthy_run_raises_no_alarm(kind, engine, steps, tiny_model, tmp_path
     architecture, extra = HEALTHY[kind]
     flags = runs.flags(tiny_model(architecture), tmp_path, *SUBTLE, "--engine", engine, "--steps", steps, *extra)
     if engine == "vllm":
-        runs.finish(runs.start(flags))
+        runs.run(flags)
     else:
         runs.call(runs.train_grpo.main, flags)
     assert len(runs.metrics(tmp_path)) == steps

@@ -32,7 +32,10 @@ SAVING = ["--save-every", 1, "--prompts-per-step", 5]  # each step is one epoch 
 
 
 def learned(rows):
-    return [{name: value for name, value in row.items() if not name.startswith(("time/", "memory/"))} for row in rows]
+    return [
+        {name: value for name, value in row.items() if not name.startswith(("time/", "speed/", "memory/"))}
+        for row in rows
+    ]
 
 
 def contents(folder):
@@ -228,7 +231,7 @@ def wait_for(condition, process):
 def test_a_run_killed_at_random_moments_ends_with_the_same_bits(kills, extra, tiny_model, tmp_path):
     whole, killed, rng = tmp_path / "whole", tmp_path / "killed", random.Random(0)
     options = ["--steps", 8 * kills, "--save-every", 2, "--keep-checkpoints", 1, "--eval-every", 4, *extra]
-    runs.finish(runs.start(runs.flags(tiny_model(), whole, *options)))
+    runs.run(runs.flags(tiny_model(), whole, *options))
     step_seconds = metrics(whole)[-1]["time/step"]
     aside, mid_save = killed / "checkpoints" / "partial", 0
     for kill in range(kills):
@@ -245,7 +248,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bits(kills, extra, ti
         process.kill()
         runs.finish(process, -signal.SIGKILL)
         mid_save += aside.exists()
-    runs.finish(runs.start(runs.flags(tiny_model(), killed, *options)))
+    runs.run(runs.flags(tiny_model(), killed, *options))
     assert mid_save and [row["step"] for row in metrics(killed)] == list(range(8 * kills + 1))
     assert learned(metrics(killed)) == learned(metrics(whole))
     assert_same_weights(killed / "model", whole / "model")

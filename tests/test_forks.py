@@ -209,7 +209,7 @@ def test_muon_resumes_to_the_same_bits(rank_count, clone, tiny_model, tmp_path):
 
     def train(out):
         flags = runs.flags(tiny_model(), out, "--steps", 3, "--save-every", 1, "--keep-checkpoints", -1)
-        runs.finish(runs.start(flags, rank_count, script=clone / "train_grpo.py"))
+        runs.run(flags, rank_count, script=clone / "train_grpo.py")
 
     train(tmp_path / "whole")
     resumed = shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
@@ -366,7 +366,7 @@ def test_notes_reach_an_estimator_through_workers_partial_rollouts_and_ranks(tin
     )
     options = ["--advantage", "mine", "--env-processes", 1, "--max-staleness", 1]
     flags = runs.flags(tiny_model(), tmp_path / "run", *options, env="Walks")
-    output = runs.finish(runs.start(flags, 2, script=tmp_path / "loop.py", PYTHONPATH=str(ROOT)), None)
+    output = runs.run(flags, 2, script=tmp_path / "loop.py", PYTHONPATH=str(ROOT), status=None)
     assert "different episodes or rewards" in output and "step 1 is saved" in output
     assert {tuple(episode.turns[0].info["state"]) for episode in runs.episodes(tmp_path / "run", 1)} == {(0, 0)}
 

@@ -145,7 +145,7 @@ def test_an_install_trains_and_reports_outside_the_checkout(source, installs, ti
     commit = run(installed.clone, "git", "rev-parse", "HEAD") if source == "editable" else None
     assert recorded_commit(tmp_path / "run") == commit
 
-    assert "| run | 1 | 1 |" in installed.run(tmp_path, "verbatim-report", "run")
+    assert "| run | 1 | step 1 |" in installed.run(tmp_path, "verbatim-report", "run")
     page = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
     assert (ROOT / "verbatim" / "report" / "static" / "main.js").read_text(encoding="utf-8") in page
 

@@ -205,10 +205,10 @@ def test_a_context_is_refused_in_which_longrope_would_change_the_tokens_before(a
     plain = AutoModelForCausalLM.from_pretrained(tmp_path)
     short, longest, too_long = (plain(torch.arange(length)[None]).logits[0, :8] for length in (8, 16, 17))
     assert (longest - short).abs().max() < 1e-5 < 0.01 < (too_long - short).abs().max()
-    assert context_tokens(Namespace(max_context_tokens=16), tmp_path) == 16
-    for asked in (17, None):
-        with pytest.raises(UserError, match="LongRoPE.*Pass --max-context-tokens 16"):
-            context_tokens(Namespace(max_context_tokens=asked), tmp_path)
+    for asked in (16, None):
+        assert context_tokens(Namespace(max_context_tokens=asked), tmp_path) == 16
+    with pytest.raises(UserError, match="LongRoPE.*Pass --max-context-tokens 16"):
+        context_tokens(Namespace(max_context_tokens=17), tmp_path)
 
 
 # ---- Revisions ----

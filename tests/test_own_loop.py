@@ -66,7 +66,7 @@ def test_samples_replays_and_restarts_have_the_gradient_of_plain_passes(rank_cou
         exec(MIXED_LOOP, {})
     else:
         (tmp_path / "loop.py").write_text(MIXED_LOOP)
-        runs.finish(runs.start(flags, 2, script=tmp_path / "loop.py", PYTHONPATH=str(ROOT)))
+        runs.run(flags, 2, script=tmp_path / "loop.py", PYTHONPATH=str(ROOT))
     old, new = runs.episodes(out, 1), runs.episodes(out, 2)
     groups = [[old[0], *new[:4]], new[4:8], new[8:11], new[11:], old[4:]]
     assert [episode.group for episode in new] == [0] * 4 + [1] * 4 + [2] * 3 + [3] * 4
@@ -142,6 +142,17 @@ def test_what_cannot_be_sampled_or_trained_is_refused_or_fails_alone(tiny_model,
     assert runs.metrics(tmp_path)[0]["episode/failed"] == 4 and "episode/retried_steps" not in runs.metrics(tmp_path)[0]
 
 
+def test_broken_tasks_that_a_loop_picks_are_no_outage(tiny_model, tmp_path):
+    with Run(parse(runs.flags(tiny_model(), tmp_path, "--steps", 1))) as run:
+        broken = replace(run.tasks[0], row={})
+        for _ in run.steps:
+            with pytest.raises(UserError, match="8 of 8 episodes failed"):
+                run.sample([broken, broken])
+            episodes = run.sample([broken, broken, run.tasks[0]])
+            end_step(run, episodes)
+    assert len(episodes) == 4 and runs.metrics(tmp_path)[0]["episode/failed"] == 16
+
+
 def test_partial_rollouts_refuse_a_choice_of_tasks(tiny_model, tmp_path):
     with Run(parse(runs.flags(tiny_model(), tmp_path, "--max-staleness", 1, "--steps", 1))) as run:
         for _ in run.steps:
@@ -196,7 +207,9 @@ def test_a_checkpoint_has_the_state_of_its_own_step_and_a_signal_is_no_success(t
 def test_state_comes_back_from_json_as_it_was():
     picture = as_picture(Image.new("RGB", (4, 4), "red"))
     episode = Episode(3, messages=[{"role": "user", "content": [{"type": "image", "image": picture}]}], step=2)
-    episode.add_turn(Turn.of([1, 2], [3], [-0.1], info={"at": (0, 1)}, images=[ImageSpan(picture, 0, 1)]))
+    episode.add_turn(
+        Turn.of([1, 2], [3], [-0.1], info={"at": (0, 1), "odd": [{1}, np.inf]}, images=[ImageSpan(picture, 0, 1)])
+    )
     episode.add_turn(Turn.of([1, 2, 3, 4], [5, 6], [-0.2, -1 / 3], token_versions=[0, 1]))
     own = {"by number": {1: (2, [3.5, None])}, "$tuple": np.float32(0.25), (1, 2): [episode, np.int64(7)]}
     read = state.from_json(state.to_json(state.snapshot(own)))
@@ -216,15 +229,15 @@ def test_a_recipe_that_is_killed_ends_on_the_bits_of_one_that_never_stopped(reci
     script = ROOT / "scripts" / "recipes" / f"{recipe}.py"
     options = ["--steps", 8, "--save-every", 2, "--group-size", 3, "--prompts-per-step", 4, "--max-turn-tokens", 3]
 
-    def start(out):
-        return runs.start(runs.flags(tiny_model(), out, *options, env="Ladder"), script=script)
+    def flags(out):
+        return runs.flags(tiny_model(), out, *options, env="Ladder")
 
-    runs.finish(start(whole))
-    process = start(killed)
+    runs.run(flags(whole), script=script)
+    process = runs.start(flags(killed), script=script)
     next(line for line in process.stdout if line.startswith("step 5"))
     process.kill()
     runs.finish(process, -signal.SIGKILL)
-    assert "resuming" in runs.finish(start(killed))
+    assert "resuming" in runs.run(flags(killed), script=script)
     runs.assert_same_weights(killed / "model", whole / "model")
     assert (killed / "scores.jsonl").read_text() == (whole / "scores.jsonl").read_text()
     assert any(row.get(sign) for row in runs.metrics(killed)[4:])

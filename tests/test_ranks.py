@@ -16,7 +16,7 @@ def flat_weights(folder):
 
 
 def test_three_ranks_with_uneven_work_give_the_plain_gradient(tiny_model):
-    output = finish(start([tiny_model()], ranks=3, script="tests/helpers/gradients.py", PYTHONPATH=str(runs.ROOT)))
+    output = runs.run([tiny_model()], ranks=3, script="tests/helpers/gradients.py", PYTHONPATH=str(runs.ROOT))
     held = [int(count) for count in re.findall(r"agrees, and holds (\d+)", output)]
     assert len(held) == 3 and sum(held) == AutoModelForCausalLM.from_pretrained(tiny_model()).num_parameters()
     assert max(held) < 0.4 * sum(held)

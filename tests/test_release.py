@@ -137,7 +137,8 @@ def test_a_stored_run_is_reported_whole(release):
     page = (RUN / "report.html").read_text()
     data, _ = json.JSONDecoder().raw_decode(page, page.index('{"charts":'))
     (shown,) = data["runs"]
-    assert shown["rows"] == runs.metrics(RUN)
+    keys, values = shown["rows"].values()
+    assert [dict(zip(keys[kind], row, strict=True)) for kind, *row in values] == runs.metrics(RUN)
     assert shown["episodes"].keys() == {file.stem for file in RUN.glob("episodes/*.jsonl")}
     for name, episodes in shown["episodes"].items():
         assert [episode["messages"] for episode in episodes] == [episode["messages"] for episode in logged(name)]

@@ -11,9 +11,9 @@ from urllib.parse import unquote
 HIDDEN = "[secret]"
 ENDPOINT_KEY_PREFIX = "sk-verbatim-"
 
-_URL_PASSWORD = re.compile(r"(://[^\s/:'\"]*:)([^\s/'\"]+)(?=@)")
+_URL_PASSWORD = re.compile(r"(://[^\s/:'\"\[]*:)(?!\d+/)([^\s'\"]+)(?=@)")  # Digits and a slash are a port.
 _SECRET_NAME = re.compile(
-    r"(^|_)(password|passwd|passphrase|pwd|secret|credentials?|authorization|auth|bearer|cookie|apikey)$"
+    r"(^|_)(pass|password|passwd|passphrase|pwd|secrets?|credentials?|authorization|auth|bearer|cookie|apikey)$"
     r"|(^|_)(api|access|secret|private|license|subscription|auth|openai|anthropic|wandb)_keys?$"
     r"|(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!end_)(?<!stop_)(?<!start_)(?<!answer_)(?<![a-z])token$"
 )
@@ -25,7 +25,8 @@ _known: set[str] = set()
 def hidden(value: Any, name: str = "") -> Any:
     """A flag's value, or a dict of flags, without its secrets. From now on, they are hidden in any text too."""
     if isinstance(value, dict):
-        return {key: hidden(item, str(key)) for key, item in value.items()}
+        holds_secrets = _is_secret(name, "")  # as in {"api_keys": {"search": ...}}
+        return {key: hidden(item, name if holds_secrets else str(key)) for key, item in value.items()}
     if isinstance(value, list):
         return [hidden(item, name) for item in value]
     if not isinstance(value, str) or not value:
@@ -39,7 +40,9 @@ def hidden(value: Any, name: str = "") -> Any:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower().rstrip("_0123456789")
+    if re.fullmatch(r"<[^<>\s]+>|\[[A-Z/]+\]", value):  # This is a model's token, as under "think_token".
+        return False
     # Under a name such as "search_key", only the value tells a service's key from the name of a column.
     looks_random = re.fullmatch(r"(?=.*\d)(?=.*[a-zA-Z])[\w-]{20,}", value)
     is_some_key = words.rpartition("_")[2] == "key" and words != "answer_key"

@@ -37,11 +37,11 @@ def main() -> None:
             positions = draws.choices(range(len(ids)), weights, k=args.prompts_per_step)
             episodes = run.sample([run.tasks[position] for position in positions])
 
-            successes: dict[str, list[bool]] = {}
+            successes: dict[str, list[bool]] = {ids[position]: [] for position in positions}
             for episode in episodes:
-                successes.setdefault(episode.task_id, []).append(episode.reward >= args.eval_pass_reward)
+                successes[episode.task_id].append(episode.reward >= args.eval_pass_reward)
             for id, outcomes in successes.items():
-                newest = sum(outcomes) / len(outcomes)
+                newest = sum(outcomes) / max(1, len(outcomes))  # A task whose episodes all failed counts as unsolved.
                 rates[id] = (1 - args.forgetting) * rates.get(id, newest) + args.forgetting * newest
 
             metrics = run.learn(episodes)

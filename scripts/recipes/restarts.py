@@ -20,6 +20,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--turns-back", type=int, default=2, help="A start moves this far back once half of its group succeeds.")
 
 
+def whole_reward(episode: Episode) -> float:
+    """`episode.reward` leaves out what a restart's given turns have earned."""
+    return episode.reward + sum(turn.reward for turn in episode.turns if turn.given)
+
+
 def main() -> None:
     with Run(parse(add_flags=add_flags)) as run:
         args = run.args
@@ -33,7 +38,7 @@ def main() -> None:
             fresh = draws.choices(run.tasks, k=args.prompts_per_step - len(restarts))
             episodes = run.sample(fresh + restarts)
 
-            successes = [episode for episode in episodes if episode.reward >= args.eval_pass_reward]
+            successes = [episode for episode in episodes if whole_reward(episode) >= args.eval_pass_reward]
             for id in chosen:
                 won = [episode for episode in successes if episode.restarted and episode.task_id == id]
                 if len(won) >= args.group_size / 2:

@@ -28,7 +28,7 @@ def test_the_gradient_is_that_of_plain_passes_over_what_the_agent_sent(ranks, fl
     log = tmp_path / "sent.jsonl"
     options = ["--steps", 1, "--max-grad-norm", 0, "--advantage", "dr_grpo", "--max-turn-tokens", 12]
     options += ["--env-kwargs", json.dumps({"log": str(log)}), *flags]
-    runs.finish(runs.start(runs.flags(tiny_model(), tmp_path / "run", *AGENT, *options, env=None), ranks))
+    runs.run(runs.flags(tiny_model(), tmp_path / "run", *AGENT, *options, env=None), ranks)
     episodes = runs.episodes(tmp_path / "run", 1)
     turns = [turn for episode in episodes for turn in episode.turns]
     tokenizer = AutoTokenizer.from_pretrained(tiny_model())

@@ -1,5 +1,6 @@
 """Starting small runs, in this process or in others, and reading what they wrote."""
 
+import functools
 import gc
 import json
 import os
@@ -7,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -90,6 +92,30 @@ def finish(process, status=0):
     return output
 
 
+_FIRST_VARIABLES = environment()  # The libraries read some as they load, so no test's own may reach them there.
+
+
+@functools.cache
+def _warm_python():
+    command = [sys.executable, ROOT / "tests" / "helpers" / "warm_python.py"]
+    return subprocess.Popen(command, env=_FIRST_VARIABLES, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def run(arguments, ranks=1, script="train_grpo.py", status=0, **variables):
+    """The same as `finish(start(...))`, but sooner, since the libraries are loaded already and torchrun is left out."""
+    if ranks > 1:
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+    places = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {} for rank in range(ranks)]
+    with tempfile.NamedTemporaryFile("r") as file:
+        job = {"command": [*map(str, [ROOT / script, *arguments])], "folder": os.getcwd(), "output": file.name}
+        job["ranks"] = [environment(**variables, **place) for place in places]
+        print(json.dumps(job), file=_warm_python().stdin, flush=True)
+        found = int(_warm_python().stdout.readline())
+        output = file.read()
+    assert found != 0 if status is None else found == status, output[-6000:]
+    return output
+
+
 def metrics(out):
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
@@ -139,4 +165,4 @@ def train_on(rank_count, arguments):
     if rank_count == 1:
         assert call(train_grpo.main, arguments) == 0
     else:
-        finish(start(arguments, rank_count))
+        run(arguments, rank_count)

@@ -97,7 +97,7 @@ def test_a_run_on_text_imports_nothing_of_ours_for_images_or_agents(tiny_model, 
 def test_vllm_and_the_trainer_agree_on_the_images_of_other_families(family, vision_model, tmp_path):
     pytest.importorskip("torchvision", reason="vLLM's code for these families imports it")
     options = [*LOOKS, "--engine", "vllm", "--prompts-per-step", 3]
-    runs.finish(runs.start(runs.flags(vision_model(family), tmp_path, *options, env=None)))
+    runs.run(runs.flags(vision_model(family), tmp_path, *options, env=None))
     assert [row["policy/logprob_gap"] < 1e-4 < row["policy/grad_norm"] for row in runs.metrics(tmp_path)] == [True] * 2
     assert any(turn.images for episode in runs.episodes(tmp_path, 2) for turn in episode.turns)
 
@@ -106,5 +106,5 @@ def test_vllm_and_the_trainer_agree_on_the_images_of_other_families(family, visi
 def test_vllm_on_a_cpu_refuses_images_whose_tokens_attend_both_ways(vision_model, tmp_path):
     pytest.importorskip("torchvision", reason="vLLM's code for Gemma 3 imports it")
     options = [*LOOKS, "--engine", "vllm", "--prompts-per-step", 3]
-    output = runs.finish(runs.start(runs.flags(vision_model("gemma3"), tmp_path, *options, env=None)), status=None)
+    output = runs.run(runs.flags(vision_model("gemma3"), tmp_path, *options, env=None), status=None)
     assert "attend both ways, which vLLM cannot compute on a CPU. Pass --engine transformers." in output

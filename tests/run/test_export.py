@@ -174,7 +174,7 @@ def test_two_ranks_load_and_export_the_tensors_of_the_source(tmp_path):
     names = ["olmo_hybrid", "qwen3_moe", "own_head_under_tied_config", "head_stored_twice"]
     sources = [SOURCES[name](tmp_path / name) for name in names]
     path = f"{runs.ROOT}:{runs.ROOT / 'tests' / 'helpers'}"
-    runs.finish(runs.start(sources, ranks=2, script=__file__, PYTHONPATH=path))
+    runs.run(sources, ranks=2, script=__file__, PYTHONPATH=path)
     for source in sources:
         for lora_rank in (0, 2):
             runs.assert_same_weights(source.with_suffix(f".{lora_rank}"), source)

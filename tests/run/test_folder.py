@@ -113,7 +113,7 @@ def test_any_message_field_is_logged_as_it_was_given(count, tiny_model, tmp_path
     if count == 1:
         train(tiny_model(), tmp_path, *options)
     else:
-        runs.finish(runs.start(runs.flags(tiny_model(), tmp_path, *options), count))
+        runs.run(runs.flags(tiny_model(), tmp_path, *options), count)
     logged = strict_json(tmp_path / "episodes" / "step-000001.jsonl")
     assert [episode["error"] for episode in logged] == [None] * 8
     message = logged[-1]["messages"][0]
@@ -286,7 +286,7 @@ def test_only_a_score_counts_as_an_evaluation(name, evaluated, claim, ranks, cap
 def test_an_env_that_exits_is_named_and_help_still_succeeds(call, tmp_path):
     file = tmp_path / "quits.py"
     file.write_text(f"import sys\n{call}\n")
-    output = runs.finish(runs.start(["--env", f"{file}:Env", "--engine", "transformers"], script="rollout.py"), 1)
+    output = runs.run(["--env", f"{file}:Env", "--engine", "transformers"], script="rollout.py", status=1)
     assert str(file) in output and "line 2" in output
     assert subprocess.run([sys.executable, ROOT / "rollout.py", "--help"], capture_output=True).returncode == 0
 

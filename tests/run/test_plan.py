@@ -219,5 +219,5 @@ def test_a_start_leaves_alone_what_another_program_holds(qwen3, card):
     ("rows", "layers"), [([6], 2), pytest.param([7, 8, 9], 4, marks=pytest.mark.long)], ids=["qwen3", "others"]
 )
 def test_the_plan_is_within_a_tenth_of_a_count_on_fake_tensors(rows, layers):
-    output = runs.finish(runs.start(["--rows", *rows, "--layers", layers], script="scripts/count_memory.py"))
+    output = runs.run(["--rows", *rows, "--layers", layers], script="scripts/count_memory.py")
     assert re.findall(r"(\w+): planned", output) == ["update", "save", "export"] * len(rows)

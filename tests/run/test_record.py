@@ -102,6 +102,8 @@ def test_a_branch_is_checked_like_a_new_run_and_survives_a_kill_while_it_copies(
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(shutil, "copytree", killed)
         extend(tmp_path / "branch", *branch)
+    with pytest.raises(UserError, match="a branch that never began"):
+        extend(tmp_path / "branch")
     branched = extend(tmp_path / "branch", *branch)
     assert list(branched.checkpoints) == [1, 2] and branched.setting != Record.read(tmp_path / "parent").setting
 
@@ -143,6 +145,10 @@ def test_distillation_and_sft_get_their_own_kind_of_score(tiny_model, tmp_path):
     assert score(tmp_path / "sft", tmp_path / "b")["eval/loss"] == pytest.approx(
         metrics(tmp_path / "sft")[-1]["eval/loss"]
     )
+    before = Record.read(tmp_path / "sft").evaluation
+    other = runs.write_jsonl(tmp_path / "other.jsonl", [row | {"prompt": f"{row['prompt']}?"} for row in rows[:2]])
+    call(train_sft.main, ["--out", tmp_path / "sft", "--eval-data", other, "--allow-changes"])
+    assert Record.read(tmp_path / "sft").evaluation != before  # Its replies are the same.
     with pytest.raises(UserError, match="holds the results of train_sft.py"):
         train(tiny_model(), tmp_path / "sft", "--allow-changes")
     with pytest.raises(UserError, match="holds the results of train_grpo.py"):
@@ -160,6 +166,48 @@ def test_a_resume_is_refused_if_weights_that_it_still_reads_have_changed(flags, 
     save_file(weights, model / "model.safetensors", {"format": "pt"})
     with pytest.raises(UserError, match=f"other weights than the run began with, and {reader} depends"):
         extend(tmp_path / "run", "--steps", 2, "--allow-changes")
+
+
+def test_a_scoring_needs_the_teacher_that_the_run_had_but_not_its_starting_model(tiny_model, tmp_path):
+    model, teacher = (shutil.copytree(tiny_model(), tmp_path / name) for name in ("model", "teacher"))
+    own = train(model, tmp_path / "run", *BRIEF, "--teacher", teacher, "--eval-every", 1)[-1]
+    shutil.rmtree(model)
+    assert score(tmp_path / "run", tmp_path / "a")["eval/teacher_kl"] == pytest.approx(own["eval/teacher_kl"])
+    shutil.copy(tmp_path / "run" / "model" / "model.safetensors", teacher)
+    with pytest.raises(UserError, match="teacher holds other weights"):
+        score(tmp_path / "run", tmp_path / "b")
+
+
+READS_FILES = """
+import json, pathlib
+from toy_envs import Noise
+
+class Own(Noise):
+    @classmethod
+    def tasks(cls, split):
+        return list(map(json.loads, pathlib.Path(__file__).with_name(f"{split}.jsonl").read_text().splitlines()))
+"""
+
+
+def test_an_envs_own_tasks_are_in_the_record(tiny_model, tmp_path):
+    (tmp_path / "own.py").write_text(READS_FILES)
+    trained, held_out = prompts(tmp_path / "train.jsonl", range(12)), prompts(tmp_path / "eval.jsonl", range(10, 14))
+    options = [*BRIEF, "--env", f"{tmp_path}/own.py:Own", "--eval-every", 1]
+    train(tiny_model(), tmp_path / "run", *options)
+    assert texts(runs.episodes(tmp_path / "run", 1, "eval")) == {"Question 12", "Question 13"}
+    assert score(tmp_path / "run", tmp_path / "a", "--eval-data", trained)["eval/on_trained_rows"] == 1
+    prompts(held_out, range(20, 24))
+    with pytest.raises(UserError, match="no longer gives the tasks.*--eval-data"):
+        score(tmp_path / "run", tmp_path / "b")
+    train(tiny_model(), tmp_path / "other", *options)
+    assert Record.read(tmp_path / "other").setting != Record.read(tmp_path / "run").setting
+
+
+def test_a_scoring_of_an_earlier_release_is_read(tmp_path):
+    flags = {"model": "any", "eval_data": None, "max_context_tokens": None}
+    config = {"format_version": 1, "script": "rollout", "started": "2026-01-01T00:00:00", "id": "a", "flags": flags}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert Record.read(tmp_path).trainer == "rollout"
 
 
 # ---- Only runs of one experiment are pooled ----
@@ -188,14 +236,16 @@ def test_only_seeds_share_a_setting(tiny_model, tmp_path, monkeypatch):
 
 def test_a_loop_is_recorded_by_its_name_and_its_hash_and_not_by_its_text(tiny_model, tmp_path, monkeypatch):
     script = tmp_path / "my_loop.py"
-    script.write_text("import my_part\nKEY = 'hunter2'\n")
-    (tmp_path / "my_part.py").write_text("")
+    script.write_text("import method.core\nKEY = 'hunter2'\n")
+    (tmp_path / "method").mkdir()
+    (tmp_path / "method" / "core.py").write_text("from method.part import loss")
+    (tmp_path / "method" / "part.py").write_text("")
     with monkeypatch.context() as patch:
         patch.setattr(sys.modules["__main__"], "__file__", str(script), raising=False)
         train(tiny_model(), tmp_path / "run", *BRIEF)
     saved = Record.read(tmp_path / "run")
     assert saved.script == "my_loop" and "hunter2" not in (tmp_path / "run" / "config.json").read_text()
-    assert {"script:my_loop.py", "script:my_part.py", "env:toy_envs.py", "losses.py"} <= saved.code.keys()
+    assert {"script:my_loop.py", "script:method/part.py", "env:toy_envs.py", "losses.py"} <= saved.code.keys()
     with pytest.raises(UserError, match="the script was my_loop, now train_grpo.*--allow-changes"):
         extend(tmp_path / "run", "--steps", 2)
 
@@ -204,10 +254,12 @@ def test_a_loop_is_recorded_by_its_name_and_its_hash_and_not_by_its_text(tiny_mo
 
 
 def test_what_counts_as_a_secret():
-    secrets = dict.fromkeys(["api_key", "hf_token", "password", "OPENAI_API_KEY", "clientSecret"], "abc")
-    others = {"answer_key": "solution", "max_tokens": "many", "eos_token": "</s>", "key": "column"}
+    secrets = dict.fromkeys(["api_key", "hf_token", "password", "OPENAI_API_KEY", "clientSecret", "api_key_2"], "abc")
+    others = {"answer_key": "solution", "max_tokens": "many", "think_token": "<think>", "key": "column"}
     assert hidden({"nested": secrets | others}) == {"nested": dict.fromkeys(secrets, "[secret]") | others}
-    assert hidden(["redis://me:p4ssw0rd@127.0.0.1/0"]) == ["redis://me:[secret]@127.0.0.1/0"]
+    assert hidden({"api_keys": {"search": "abc"}}) == {"api_keys": {"search": "[secret]"}}
+    urls = ["redis://me:p4ss/w0rd@127.0.0.1/0", "http://127.0.0.1:80/@me"]
+    assert hidden(urls) == ["redis://me:[secret]@127.0.0.1/0", urls[1]]
 
 
 LEAKY_ENV = """

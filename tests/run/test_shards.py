@@ -4,10 +4,12 @@ import threading
 
 import pytest
 import runs
+import torch
+from safetensors.torch import load_file
 
 import train_grpo
 from verbatim import hardware
-from verbatim.run import shards
+from verbatim.run import shards, state
 from verbatim.user_error import UserError
 
 
@@ -42,9 +44,11 @@ def test_a_save_holds_its_own_step_though_training_has_gone_on(extra, held_write
                     assert saved(out) == []
                     held_write.set()
                 run.finish(metrics)
-        return {file.name: file.read_bytes() for file in (out / "checkpoints" / "step-000002").iterdir()}
+        (file,) = (out / "checkpoints" / "step-000002").glob("*.safetensors")
+        assert state.from_json(file.with_name("state.json").read_text()) == {"steps": [1, 2]}
+        return load_file(file)
 
-    assert loop(tmp_path / "went on", 3) == loop(tmp_path / "stopped", 2)
+    torch.testing.assert_close(loop(tmp_path / "went on", 3), loop(tmp_path / "stopped", 2), atol=0, rtol=0)
     assert saved(tmp_path / "went on") == ["step-000002", "step-000003"]
 
 

@@ -110,7 +110,7 @@ def test_it_holds_on_several_ranks_and_on_vllm(rank_count, extra, tiny_model, tm
         pytest.importorskip("vllm")
     out = tmp_path / "run"
     options = [*KEEP_ALL, "--max-staleness", 2, "--prompts-per-step", 4, *extra]
-    runs.finish(runs.start(flags(tiny_model(), out, *options), rank_count))
+    runs.run(flags(tiny_model(), out, *options), rank_count)
     assert_every_drawn_task_is_trained_once(out, 5, size=4)
     assert_each_token_is_that_of_its_own_version(out, tiny_model(), 5, bound=2)
 
@@ -195,7 +195,7 @@ def test_refills_replace_tied_groups_among_partial_rollouts(tiny_model, tmp_path
 @pytest.mark.slow
 def test_an_error_on_one_rank_stops_the_other_and_saves(tiny_model, tmp_path):
     arguments = flags(tiny_model(), tmp_path, "--max-staleness", 2, "--steps", 9, env="BreaksRollout")
-    output = runs.finish(runs.start(arguments, 2, TOY_METRICS=str(tmp_path / "metrics.jsonl")), None)
+    output = runs.run(arguments, 2, TOY_METRICS=str(tmp_path / "metrics.jsonl"), status=None)
     assert "rank 1 failed with ZeroDivisionError" in output and len(list(tmp_path.glob("checkpoints/step-*"))) == 1
 
 

@@ -55,7 +55,7 @@ def run_thinker(model, out, ranks, *extra):
     env = out.with_suffix(".py")
     env.write_text(NOTES_ITS_MEMORY)
     arguments = flags(model, out, *ON_VLLM, *options, *extra, "--env", f"{env}:Noting", env=None)
-    return finish(start(arguments, ranks, PYTHONPATH=f"{runs.ROOT}:{runs.TOYS.parent}", **allocator))
+    return runs.run(arguments, ranks, PYTHONPATH=f"{runs.ROOT}:{runs.TOYS.parent}", **allocator)
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +109,7 @@ def test_two_ranks_sample_and_learn_as_one_does(tensor_parallel, one_rank, think
 
 
 def test_with_the_sync_disabled_the_guard_stops_the_run(tiny_model, tmp_path):
-    output = finish(start(flags(tiny_model(), tmp_path, *ON_VLLM, env="StaleWeights")), 1)
+    output = runs.run(flags(tiny_model(), tmp_path, *ON_VLLM, env="StaleWeights"), status=1)
     assert "over --max-logprob-gap" in output and "stale weights" in output and "Traceback" not in output
     assert len(metrics(tmp_path)) == 1
 
@@ -118,20 +118,20 @@ def test_lora_on_experts_syncs_without_a_barrier(tiny_model, tmp_path):
     # With seed 0, two experts tie to within 1e-6 at one token, and on some CPUs rounding then picks the other.
     arguments = flags(tiny_model("qwen3_moe"), tmp_path, *ON_VLLM, "--lora-rank", 4, "--steps", 3, "--seed", 1)
     arguments.remove("--batched")
-    finish(start(arguments))
+    runs.run(arguments)
     assert [row["step"] for row in metrics(tmp_path)] == [1, 2, 3]
     assert all(row["policy/logprob_gap"] < 1e-3 < row["policy/grad_norm"] for row in metrics(tmp_path))
 
 
 def test_engine_kwargs_reach_vllm_and_its_objection_is_shown(tiny_model, tmp_path):
     below_the_context = json.dumps({"max_num_batched_tokens": 512})
-    output = finish(start(flags(tiny_model(), tmp_path, *ON_VLLM, "--engine-kwargs", below_the_context)), 1)
+    output = runs.run(flags(tiny_model(), tmp_path, *ON_VLLM, "--engine-kwargs", below_the_context), status=1)
     assert "vLLM did not start" in output and "max_num_batched_tokens (512)" in output
     assert "Traceback" not in output
 
 
 def test_an_unknown_engine_kwarg_is_refused_with_the_nearest_name(tiny_model, tmp_path):
-    output = finish(start(flags(tiny_model(), tmp_path, *ON_VLLM, "--engine-kwargs", '{"max_num_seq": 8}')), 1)
+    output = runs.run(flags(tiny_model(), tmp_path, *ON_VLLM, "--engine-kwargs", '{"max_num_seq": 8}'), status=1)
     assert 'has "max_num_seq"' in output and 'Did you mean "max_num_seqs"?' in output
 
 
@@ -152,7 +152,7 @@ def test_memory_is_flat_over_200_steps(tiny_model, tmp_path):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_smollm_trains_on_gsm8k(ranks, tmp_path):
     options = ["--env", "gsm8k", "--data", runs.GSM8K / "train.jsonl", "--out", tmp_path, "--steps", 5]
-    finish(start([*options, *"--prompts-per-step 2 --group-size 4 --max-turn-tokens 64 --eval-every 0".split()], ranks))
+    runs.run([*options, *"--prompts-per-step 2 --group-size 4 --max-turn-tokens 64 --eval-every 0".split()], ranks)
     assert [row["step"] for row in metrics(tmp_path)] == [1, 2, 3, 4, 5]
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").num_parameters() == 134_515_008
 
@@ -187,4 +187,4 @@ print("the scale is", model.model.scale.item())
 """
     script = tmp_path / "sleep.py"
     script.write_text(code)
-    assert "the scale is 3.0" in finish(start([], script=script, PYTHONPATH=str(runs.ROOT)))
+    assert "the scale is 3.0" in runs.run([], script=script, PYTHONPATH=str(runs.ROOT))

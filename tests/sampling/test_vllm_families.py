@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 import requests
+import runs
 import torch
 from multimodal import save_multimodal
 from runs import ROOT, environment, episodes, finish, flags, free_port, metrics, start, train, weights
@@ -98,7 +99,7 @@ def test_it_trains_two_steps_and_vllm_samples_the_second_with_new_weights(name, 
     model = family.save(tmp_path / "model")
     variables = family.variables(tmp_path)
     out = tmp_path / "run"
-    finish(start(flags(model, out, "--engine", "vllm", "--dtype", family.dtype, "--lr", 2e-2), **variables))
+    runs.run(flags(model, out, "--engine", "vllm", "--dtype", family.dtype, "--lr", 2e-2), **variables)
 
     gaps = [row["policy/logprob_gap"] for row in metrics(out)]
     second_step = [turn for episode in episodes(out, 2) for turn in episode.turns]
@@ -164,7 +165,7 @@ def test_vllm_takes_the_logits_in_fp32_if_it_is_asked_to(name, tmp_path):
     family = FAMILIES[name]
     arguments = [family.save(tmp_path / "model")]
     variables = {"PYTHONPATH": str(ROOT)} | family.variables(tmp_path)
-    assert "logits: torch.float32" in finish(start(arguments, script="tests/helpers/vllm_logits.py", **variables))
+    assert "logits: torch.float32" in runs.run(arguments, script="tests/helpers/vllm_logits.py", **variables)
 
 
 @pytest.mark.long
@@ -181,6 +182,6 @@ def test_a_missing_torchvision_is_named_though_vllm_only_logs_it(tmp_path):
 @pytest.mark.long
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a limit of vLLM's CPU kernels")
 def test_gated_delta_layers_in_fp32_on_a_cpu_are_refused_with_the_remedy(tiny_model, tmp_path):
-    output = finish(start(flags(tiny_model("qwen3_next"), tmp_path, "--engine", "vllm")), 1)
+    output = runs.run(flags(tiny_model("qwen3_next"), tmp_path, "--engine", "vllm"), status=1)
     assert "Pass --dtype bfloat16" in output
     assert "Traceback" not in output

@@ -52,7 +52,7 @@ def test_it_learns_on_real_vllm_and_saves_the_model(rank_count, tiny_model, tmp_
     pytest.importorskip("vllm")
     flags = ["--model", tiny_model(), "--env", f"{runs.TOYS}:LikesEs", "--out", tmp_path, "--lr", 3e-3, "--steps", 10]
     flags += "--prompts-per-step 2 --group-size 16 --max-turn-tokens 2 --micro-batch-episodes 16".split()
-    output = runs.finish(runs.start(flags, rank_count, script=SCRIPT))
+    output = runs.run(flags, rank_count, script=SCRIPT)
     steps = [tuple(map(float, found)) for found in re.findall(r"step \d+  reward (\S+)  gap (\S+)", output)]
     assert len(steps) == 10 and max(gap for _, gap in steps) < 1e-4
     assert steps[-1][0] > steps[0][0] + 0.5

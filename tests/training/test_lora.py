@@ -120,7 +120,7 @@ def follow_an_update(folder, engine_name):
 def test_the_engine_follows_an_update_that_merging_would_round_away(engine, tmp_path):
     pytest.importorskip(engine)
     path = f"{runs.ROOT}:{runs.ROOT / 'tests' / 'helpers'}"
-    output = runs.finish(runs.start([tmp_path, engine], script=__file__, PYTHONPATH=path))
+    output = runs.run([tmp_path, engine], script=__file__, PYTHONPATH=path)
     assert json.loads((tmp_path / "share.json").read_text()) == pytest.approx(1, abs=0.3), output
 
 

@@ -93,7 +93,7 @@ def test_state_that_is_made_at_the_first_step_is_resumed(kind, tiny_model, tmp_p
 @pytest.mark.slow
 def test_so_it_is_on_two_ranks_and_only_sharded_state_moves_to_one(tiny_model, tmp_path, ranks):
     variables = {"PYTHONPATH": f"{runs.ROOT}:{runs.ROOT / 'tests' / 'helpers'}"}
-    runs.finish(runs.start([tiny_model(), tmp_path], 2, script=__file__, **variables))
+    runs.run([tiny_model(), tmp_path], 2, script=__file__, **variables)
     checkpoint.Checkpoints(tmp_path / "sgd", ranks).load(2, {"policy": load(tiny_model(), ranks, KINDS["sgd"])})
     with pytest.raises(UserError, match="resume on 2"):
         checkpoint.Checkpoints(tmp_path / "odd", ranks).load(2, {"policy": load(tiny_model(), ranks, KINDS["odd"])})

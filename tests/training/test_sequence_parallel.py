@@ -57,7 +57,7 @@ def test_shared_micro_batches_give_the_plain_gradient(tiny_model, ranks, sizes):
     """The models have two key heads, which four ranks must share. gpt-oss has sinks, a window and experts."""
     arguments = [sizes, tiny_model("qwen3"), tiny_model("gpt_oss")]
     path = f"{runs.ROOT}:{runs.ROOT / 'tests' / 'helpers'}"
-    output = runs.finish(runs.start(arguments, ranks=ranks, script=__file__, PYTHONPATH=path))
+    output = runs.run(arguments, ranks=ranks, script=__file__, PYTHONPATH=path)
     assert output.count("agrees") == ranks
 
 

@@ -13,7 +13,6 @@ from episode import Episode, Turn
 from rollout import Rollout
 from verbatim.model_files import load_tokenizer
 from verbatim.training.teacher import Teacher
-from verbatim.training.token_batch import TokenBatch
 from verbatim.user_error import UserError
 
 
@@ -106,7 +105,7 @@ def test_a_resume_needs_the_same_teacher_and_ends_on_the_same_bits(teacher, tiny
 @pytest.mark.slow
 def test_two_ranks_distil_as_one_does(teacher, tiny_model, tmp_path):
     options = ["--algo", "distill", "--teacher", teacher, "--eval-every", 2]
-    runs.finish(runs.start(runs.flags(tiny_model(), tmp_path / "two", *options), 2))
+    runs.run(runs.flags(tiny_model(), tmp_path / "two", *options), 2)
     found, expected = runs.metrics(tmp_path / "two")[-1], train(tiny_model(), tmp_path / "one", *options)[-1]
     for name in ("policy/grad_norm", "policy/teacher_kl", "eval/teacher_kl"):
         assert found[name] == pytest.approx(expected[name], rel=1e-3)
@@ -140,7 +139,7 @@ def test_a_teacher_that_ends_on_another_token_scores_both_as_one_ending(tiny_mod
     teacher.accept_endings_of(tiny_model(), template)
     plain = AutoModelForCausalLM.from_pretrained(folder)
     either = torch.stack([plain_logprobs(plain, Turn.of([5], [6, id])) for id in endings])
-    found = teacher.logprobs(TokenBatch([Episode(0, turns=[Turn.of([5], [6, endings[1]], [0.0, 0.0])])]))
+    found = teacher.logprobs([Episode(0, turns=[Turn.of([5], [6, endings[1]], [0.0, 0.0])])])
     assert found.tolist() == pytest.approx([either[0, 0].item(), either[:, 1].logsumexp(0).item()], abs=1e-5)
     assert "</s> or <|im_end|>" in capsys.readouterr().out
 

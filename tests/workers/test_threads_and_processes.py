@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import runs
-from scripted import play, play_all
+from scripted import Observes, play, play_all
 from tiny import ROOT
 from unruly_envs import HELLO, Exits, OneTask
 
@@ -223,3 +223,15 @@ def test_a_signal_during_a_backtracking_regex_ends_the_run_and_its_workers(numbe
     if number == signal.SIGTERM:
         assert list((tmp_path / "run" / "checkpoints").glob("*1")), output
     eventually(lambda: all(map(has_ended, (tmp_path / "pids").read_text().split())))
+
+
+def test_an_env_finds_nothing_on_its_thread_that_an_earlier_one_left():
+    local = threading.local()
+
+    class Leaves(Observes):
+        def reset(self, task):
+            self.opening = getattr(local, "left", "Nothing.")
+            local.left = "A closed connection."
+            return super().reset(task)
+
+    assert [play(Leaves()).messages[0]["content"] for _ in range(2)] == ["Nothing."] * 2

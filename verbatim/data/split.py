@@ -81,6 +81,7 @@ class DataRecord:
         self.split_by: str = self._saved["split_by"]  # A stored run keeps the rule that it began with.
         self.repeats_evaluation = False  # If set, the evaluation must be the saved run's own.
         self._scores_trained_rows = False
+        self.own_tasks: dict[str, str] = {}  # By split, a fingerprint of an env's own tasks.
         self.changed_sources: list[str] = []
         self.env_files: list[Path] = []  # Those that hold the envs of the rows.
         self.notes: list[str] = []
@@ -92,6 +93,11 @@ class DataRecord:
 
     def add_inherited(self, hashes: np.ndarray) -> None:
         self._inherited = np.union1d(self._inherited, hashes)
+
+    def add_own(self, questions: np.ndarray) -> None:
+        """Note the questions of an env's own training tasks. If they are few, something else tells its tasks apart."""
+        if self.split_by == "question" and len(np.unique(questions)) >= _FEW_QUESTIONS:
+            self._own = np.union1d(self._own, questions)
 
     def split(self, train: list[SourceHashes], given: list[SourceHashes], holds_out: bool) -> tuple[Masks, Masks]:
         """The rows to train on, and those to evaluate on: of `train` if it `holds_out`, and otherwise of `given`."""
@@ -124,6 +130,7 @@ class DataRecord:
 
     def as_json(self) -> dict[str, Any]:
         record = self._saved | self._found | {"contents": self._saved.get("contents", {}) | self._contents}
+        record["own_tasks"] = self._saved.get("own_tasks", {}) | self.own_tasks
         if len(self._held_out):
             record["held_out"] = _as_words(self._held_out)
         return record | {"held_out_questions": _as_words(self._kept_out)}

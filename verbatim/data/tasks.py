@@ -45,6 +45,7 @@ _DATA_SOURCES = {
 }
 _PLAIN_SKYRL_ENVS = ("aime", "gsm8k_multi_turn")  # SkyRL's others run code or SQL, or call a server.
 _ROWS_WORTH_REMEMBERING = 1000  # Fewer are checked in a moment.
+_OWN_TASKS_FINGERPRINTED = 256
 _MOST_OWN_TASKS_COMPARED = 100_000  # An env may make up any number of tasks as they are asked for.
 _RECORDED_CHARS = 1000  # An episode records this much of each text in its task,
 _RECORDED_ITEMS = 50  # and this many items of each list or dict.
@@ -439,10 +440,14 @@ def load_tasks(
     reads_data = holds_out or "train" in splits or data == eval_data
     train = [reader.read(name, "train") for name in as_list(data) if reads_data]
     given = [reader.read(name, "eval") for name in as_list(eval_data) if "eval" in splits]
+    # An env's own tasks count as trained before anything is chosen for evaluation.
+    own_train = []
+    if env and not data and "train" in splits:
+        own_train = [_own_source(env, "train", env_kwargs, options.record)]
     sources = split_sources(train, given, holds_out, options.record)
     for split in splits:
         if env and not sources[split]:
-            sources[split] = [_own_source(env, split, env_kwargs, options.record)]
+            sources[split] = own_train if split == "train" else [_own_source(env, split, env_kwargs, options.record)]
         if not sources[split]:
             raise UserError("there are no tasks. Pass --env, or --data with rows that name their env.")
         for source in sources[split]:
@@ -549,7 +554,7 @@ def _row_for(env_class: type[Env], rows: Sequence[Row], row: Row) -> Row:
 
 
 def _own_source(env: str, split: str, env_kwargs: dict[str, Any], record: DataRecord) -> Source:
-    """An env's own tasks. Those to evaluate on leave out what the starting model was trained on."""
+    """An env's own tasks. Those to evaluate on leave out the questions that the weights are trained on."""
     tasks = load(env).tasks
     if inspect.signature(tasks).parameters.keys() & {"self", "cls"}:
         raise UserError(f"env {env}: put @classmethod above tasks().")
@@ -560,10 +565,15 @@ def _own_source(env: str, split: str, env_kwargs: dict[str, Any], record: DataRe
         own = list(own or ())  # a generator, or None
 
     source = Source(env, [own], np.arange(len(own)))
-    if split == "train" or not len(record.trained) or not 0 < len(own) <= _MOST_OWN_TASKS_COMPARED:
+    spread = [_as_dict(own[index]) for index in range(0, len(own), max(1, len(own) // _OWN_TASKS_FINGERPRINTED))]
+    record.own_tasks[split] = f"{content_hash([len(own), copy_nested(spread, _stable_text)]):016x}"
+    if not 0 < len(own) <= _MOST_OWN_TASKS_COMPARED or question_of(spread[0]) is None:
         return source
     rows = [_as_dict(own[index]) for index in range(len(own))]
     hashes = np.array([content_hash([question_of(row), row_images(row)]) for row in rows], np.uint64)
+    if split == "train":
+        record.add_own(hashes)
+        return source
     return source.only(record.unseen_rows(SourceHashes(env, hashes, source.numbers, hashes, hashes)))
 
 

@@ -9,6 +9,7 @@ from envs.base import AgentEnv, Row
 from episode import Episode, Turn
 from verbatim.console import say
 from verbatim.data.tasks import Task, content_hash
+from verbatim.run.metrics import grouped
 from verbatim.sampling.conversation import Group
 from verbatim.sampling.sampler import Sampler
 from verbatim.user_error import RolloutFailed, UserError
@@ -115,7 +116,7 @@ class Draws:
                 "the ranks gave different tasks to run.sample. Choose them alike on each: seed any random choice by "
                 "the step."
             )
-        return self._play(groups, len(groups)) if groups else []
+        return self._play(groups, len(groups), are_chosen=True) if groups else []
 
     def restart(self, episode: Episode, turn: int) -> Task | Restart:
         self._refuse_partial("restarts")
@@ -152,8 +153,8 @@ class Draws:
         tasks = enumerate(self._task_set.batch(self._seed, step, self._count, draw), draw * self._count)
         return [Group(task, (self._seed, step, number), size) for number, task in tasks]
 
-    def _play(self, groups: list[Group], count: int) -> list[Episode]:
-        """Start the groups, and take `count`. It raises RolloutFailed if most of the whole step's episodes fail."""
+    def _play(self, groups: list[Group], count: int, are_chosen: bool = False) -> list[Episode]:
+        """Start the groups, and take `count`. It raises RolloutFailed if the env seems to be down."""
         self._tasks_by_id |= {group.task.id: group.task for group in groups}
         self._sampler.start(groups)
         first_group = self._group_count
@@ -162,10 +163,12 @@ class Draws:
             return self._kept(self._sampler.take(count, self._max_staleness, first_group))
         except RolloutFailed as error:
             episodes = self._kept(list(error.episodes))
-            # A few hard tasks that a loop has picked are no outage, and neither are restarts that went astray.
+            # Restarts that went astray are no outage, and neither are broken tasks that a loop insists on.
             fresh = [episode for episode in self.sampled if not episode.restarted]
+            most_failed = sum(episode.failed for episode in fresh) > len(fresh) / 2
             is_only_restarts = all(episode.restarted for episode in episodes)
-            if sum(episode.failed for episode in fresh) > len(fresh) / 2 and not is_only_restarts:
+            has_sound_group = any(not any(one.failed for one in group) for group in grouped(episodes).values())
+            if most_failed and not is_only_restarts and not (are_chosen and has_sound_group):
                 raise
             say(f"warning: {error}")
             return episodes

@@ -21,8 +21,8 @@ def context_tokens(args: argparse.Namespace, model: Path, saved: Record | None =
         raise UserError(f"--max-context-tokens {asked} is more than the model's {positions} positions.")
     default = DEFAULT_CONTEXT_TOKENS + (vars(args).get("max_turn_tokens") or 0)
     if saved and _has_limits_of(saved, args):
-        default = saved.context_tokens
-    context = asked or min(default, positions or default)
+        default = saved.context_tokens or default
+    context = asked or min(default, _own_context(model) or default)
     switch = longrope_switch(load_config(model))
     if switch and context > switch:
         raise UserError(
@@ -58,7 +58,7 @@ def refuse_cut_by_default(episodes: list[Episode], context: int, model: Path) ->
         problem = f"{len(ended)} of the first {len(played)} episodes were ended"
     else:
         return
-    if context == _positions_of(model):
+    if context == _own_context(model):
         cause = f"the model's own context of {context:,} tokens, which no flag can raise"
         remedy = "Use a model with a longer one, or set a lower --max-turn-tokens."
     else:
@@ -73,6 +73,11 @@ def refuse_cut_by_default(episodes: list[Episode], context: int, model: Path) ->
 
 def _has_limits_of(saved: Record, args: argparse.Namespace) -> bool:
     return all(saved.flags.get(name) == vars(args).get(name) for name in ("max_turn_tokens", "max_context_tokens"))
+
+
+def _own_context(model: Path) -> int | None:
+    """The longest context in which the model can be trained."""
+    return longrope_switch(load_config(model)) or _positions_of(model)
 
 
 def _positions_of(model: Path) -> int | None:

@@ -248,7 +248,7 @@ class CacheWatch:
         reusable = 0  # the tokens of long prompts that the next turn went on from
         for episode in episodes:
             for turn, next_turn in pairwise(episode.turns):
-                if turn.ids.prompt_length >= _LONG_PROMPT and not next_turn.rewritten:
+                if turn.ids.prompt_length >= _LONG_PROMPT and not (next_turn.rewritten or turn.given):
                     reusable += turn.ids.prompt_length
         if cached_tokens < reusable / 2 and not self._has_warned:
             self._has_warned = True

@@ -51,7 +51,7 @@ class Record:
     flags: Flags
     given: list[str] | None  # the flags that the user gave; None where that was not recorded
     deciding: list[str]  # the flags that decide a result, and are not at their defaults
-    context_tokens: int  # the limit on the context that these flags gave
+    context_tokens: int | None  # the limit on the context that these flags gave
     code: dict[str, str] | None = None  # a hash of each file; None where that was not recorded
     git_commit: str | None = None
     packages: dict[str, str] = field(default_factory=dict)
@@ -110,6 +110,8 @@ class Record:
             self,
             flags={name: earlier.get(name, value) for name, value in self.flags.items()},
             given=self.given and sorted({*self.given, *(earlier.keys() & self.flags.keys())}),
+            context_tokens=None if "max_turn_tokens" in earlier else self.context_tokens,
+            revisions={flag: revision for flag, revision in self.revisions.items() if flag not in earlier},
             script=earlier.get("script", self.script),
             template=earlier.get(TEMPLATE_TEXT, self.template),
             changes=[change for change in self.changes if change["step"] < step],
@@ -123,7 +125,7 @@ class Record:
         flags = {name: self.flags.get(name) for name in self.deciding if name != "seed"}
         changes = [change for change in self.changes if change["flag"] != "seed"]
         weights = {flag: self.revision(flag).weights_sha256 for flag in self.revisions}
-        data = [self.data.get(key) for key in ("contents", "held_out")]
+        data = [self.data.get(key) for key in ("contents", "held_out", "own_tasks")]
         branch_step = self.branched_from and self.branched_from["step"]
         code = [self.script, self.code or self.git_commit]
         digest = content_hash([flags, changes, weights, self.template, data, branch_step, code])
@@ -196,22 +198,23 @@ def started_script() -> Path | None:
 
 def code_hashes(script: Path | None, env_files: list[Path]) -> dict[str, str]:
     """Of the clone's own source, the script and the envs' files, and of the files beside those that they import."""
-    own = [*(_ROOT / f"{name}.py" for name in _TOP_LEVEL.split()), *_ROOT.glob("envs/*.py")]
-    own += [*_ROOT.glob("verbatim/**/*.py"), *_ROOT.glob("verbatim/**/*.jinja")]
+    top_level = [_ROOT / f"{name}.py" for name in _TOP_LEVEL.split()]
+    own = [*top_level, *_ROOT.glob("envs/*.py"), *_ROOT.glob("verbatim/**/*.py"), *_ROOT.glob("verbatim/**/*.jinja")]
     names = {file.resolve(): file.relative_to(_ROOT).as_posix() for file in own if file.parent.name != "report"}
-    pending = [(file.resolve(), file.resolve().parent, "env:") for file in env_files]
+    pending = [(new, _ROOT, "") for file in top_level for new in _imported_from(_ROOT, file)]  # A fork's new modules.
+    pending += [(file.resolve(), file.resolve().parent, "env:") for file in env_files]
     pending += [(script, script.parent, "script:")] if script else []
     while pending:
         file, folder, kind = pending.pop()
         if file.is_file() and file not in names:
             names[file] = kind + file.relative_to(folder).as_posix()
-            pending += [(other, folder, kind) for other in _imported_beside(file) if other.is_relative_to(folder)]
+            pending += [(other, folder, kind) for other in _imported_from(folder, file)]
     hashes = {name: hashlib.sha256(file.read_bytes()).hexdigest()[:16] for file, name in names.items()}
     return dict(sorted(hashes.items()))
 
 
-def _imported_beside(file: Path) -> list[Path]:
-    """The places in the file's own folder where the modules that it imports may lie."""
+def _imported_from(folder: Path, file: Path) -> list[Path]:
+    """The places, in `folder` and beside the file, where the modules that it imports may lie."""
     if _is_installed(file):
         return []
     modules = []
@@ -222,7 +225,8 @@ def _imported_beside(file: Path) -> list[Path]:
             elif isinstance(node, ast.ImportFrom):
                 modules += [node.module or "", *(f"{node.module or ''}.{alias.name}" for alias in node.names)]
     paths = [module.strip(".").replace(".", "/") for module in modules if module.strip(".")]
-    return [file.parent / f"{path}{ending}" for path in paths for ending in (".py", "/__init__.py")]
+    places = [base / path for base in (folder, file.parent) for path in paths]
+    return [Path(f"{place}{ending}") for place in places for ending in (".py", "/__init__.py")]
 
 
 def _is_installed(file: Path) -> bool:
@@ -271,7 +275,7 @@ def _up_to_date(config: dict[str, Any], run: Path) -> dict[str, Any]:
     idle = [*_DECIDED_NOTHING.split(), *(name for name in added if flags[name] == added[name])]
     data = config.get("data", {})
     data["split_by"] = "column" if data.get("began_in_first_release", True) else "prompt"
-    held_none_out = bool(flags["eval_data"] or not flags["eval_every"])
+    held_none_out = bool(flags["eval_data"] or not flags.get("eval_every"))
     data["trained_on_all"] = held_none_out and not (run / TRAINED_QUESTIONS_FILE).exists()
     return config | {
         "trainer": config["script"],

@@ -35,6 +35,8 @@ def saved_run(out: str | None, from_checkpoint: str | None, trainer: str) -> Rec
         origin = record.branched_from and record.branched_from["checkpoint"]
         if from_checkpoint and origin != os.path.realpath(from_checkpoint):
             raise UserError(f"--out {out} holds a run that is no branch of {from_checkpoint}. Choose a new folder.")
+        if origin and not from_checkpoint and not record.has_saved:  # It still has its parent's flags.
+            raise UserError(f"--out {out} holds a branch that never began. Run its command again, with its changes.")
         if record.trainer == trainer and trainer != "rollout":
             return record
         if record.has_trained or read_metrics(record.folder):
@@ -66,7 +68,7 @@ def flags_to_inherit(typed: argparse.Namespace, saved: Record, is_whole: bool) -
     flags = {}
     for name, value in saved.flags.items():
         kind = typed.kinds.get(name, Kind.ONE_START)  # The flag of another script counts as such.
-        was_planned = Kind.MEMORY in kind and name not in given_before
+        was_planned = Kind.MEMORY in kind and name not in (saved.given or ())
         is_dropped = is_whole and Kind.LEARNS in kind and name in given_before
         # The first release took inf and nan, which can no longer be given.
         is_usable = is_finite(value) or Kind.LEARNS not in kind

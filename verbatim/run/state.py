@@ -16,11 +16,17 @@ _PLAIN = (type(None), bool, int, float, str)
 
 
 def snapshot(value: Any, where: str = "run.state") -> Any:
-    """A copy that no later change reaches. Numbers of numpy and torch become Python's, in `value` too."""
+    """A copy that no later change reaches.
+
+    So that a resume changes nothing, `value` itself becomes what would come back: numbers of numpy and torch become
+    Python's, and what JSON lacks in an env's notes becomes text.
+    """
     value = as_python(value)
     if type(value) in _PLAIN:
         return value
     if isinstance(value, Episode):
+        for turn in value.turns:
+            turn.info = _storable(turn.info)
         return value.copy()
     if type(value) is tuple:
         return tuple(snapshot(item, where) for item in value)
@@ -34,6 +40,16 @@ def snapshot(value: Any, where: str = "run.state") -> Any:
         f"{where} holds a {type(value).__name__}, which a checkpoint cannot give back as it is. Keep only plain dicts, "
         "lists, tuples, numbers, strings, None and episodes there."
     )
+
+
+def _storable(note: Any) -> Any:
+    if isinstance(note, dict):
+        return {_storable(key): _storable(item) for key, item in note.items()}
+    if isinstance(note, list):
+        return list(map(_storable, note))
+    if isinstance(note, tuple):
+        return tuple(map(_storable, note))
+    return float(note) if isinstance(note, float) else loggable(note)
 
 
 def to_json(state: dict[Any, Any]) -> str:
@@ -58,7 +74,7 @@ def _encoded(value: Any, pictures: dict[str, str], as_leaf: Callable[[Any], Any]
             before = ids = turn.ids.following(before)
             packed = {"ids": [ids.kept, ids.added.hex(), ids.prompt_length]}
             fields["turns"].append(vars(turn) | packed | {"packed_logprobs": turn.packed_logprobs.hex()})
-        return {"$episode": _encoded(fields, pictures, loggable)}
+        return {"$episode": _encoded(fields, pictures, _storable)}
     if isinstance(value, str) and hasattr(value, "pixels"):
         pictures[value] = base64.b64encode(vars(value)["data"]).decode()
         return {"$picture": value}

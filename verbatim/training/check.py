@@ -136,11 +136,16 @@ def check_episodes(episodes: list[Episode], ranks: Any) -> None:
         episode.step, episode.group = int(episode.step), int(episode.group)
         for turn in episode.turns:
             turn.reward = float(turn.reward)
+            if not all(hasattr(span.picture, "pixels") for span in turn.images or ()):
+                raise CheckFailed("an episode from a file has only the hashes of its images. Keep it in run.state.")
         if not math.isfinite(episode.reward):
             raise CheckFailed(f"an episode of group {episode.group} has the reward {episode.reward}. Leave it out.")
     if ranks.count == 1:
         return
-    summary = [(one.step, one.group, [(turn.stamp, turn.reward) for turn in one.turns]) for one in episodes]
+    summary = [
+        (episode.step, episode.group, [(turn.stamp, turn.reward, turn.trained, turn.role) for turn in episode.turns])
+        for episode in episodes
+    ]
     if len(set(ranks.gather(zlib.crc32(repr(summary).encode())))) > 1:
         raise CheckFailed(
             "the ranks were given different episodes or rewards to learn from. Every rank has all of a step's "

@@ -23,6 +23,7 @@ QUERY_BLOCK = 256
 # Without flash attention, a call for each branch costs more than its arithmetic if there are many, and all are tiny.
 _TINY_PATH = 128
 _MANY_BRANCHES = 8
+_FEW_QUERIES = 4
 ROUNDING_MARGIN = 4  # A start-up probe allows this many times the difference that `rounding_otherwise` makes.
 # Many branches on a long path have far more keys than nodes. Above both of these, their keys are gathered a part at
 # a time, and again in the backward pass, so that memory does not grow as branches times depth.
@@ -80,30 +81,37 @@ class TreeLayout:
             first = end
         return parts
 
+    @property
+    def is_tiny(self) -> bool:
+        return len(self.key_lengths) >= _MANY_BRANCHES and max(self.key_lengths) <= _TINY_PATH
+
     @cached_property
-    def padded(self) -> "_Padded | None":
-        """The branches as rows of one size, if they are many and tiny. A short row repeats its last node."""
-        if len(self.key_lengths) < _MANY_BRANCHES or max(self.key_lengths) > _TINY_PATH:
-            return None
-        query_lengths = self.query_starts.diff()[:, None]  # [branches, 1]
-        key_lengths = self.key_starts.diff()[:, None]
-        query_places = torch.arange(max(self.query_lengths), device=query_lengths.device)  # [queries]
-        key_places = torch.arange(max(self.key_lengths), device=query_lengths.device)  # [keys]
-        own_places = query_places.minimum(query_lengths - 1)  # [branches, queries]
+    def padded(self) -> list["_Padded"]:
+        """The branches as the rows of two batches. Those with very few nodes have their own, to pad less."""
+        is_short = self.query_starts.diff() <= _FEW_QUERIES
+        return [self._as_rows(chosen.nonzero()) for chosen in (is_short, ~is_short) if chosen.any()]
+
+    def _as_rows(self, branches: torch.Tensor) -> "_Padded":
+        """`branches` is [rows, 1]. A short row repeats its last node."""
+        query_lengths = self.query_starts.diff()[branches]  # [rows, 1]
+        key_lengths = self.key_starts.diff()[branches]
+        query_places = torch.arange(int(query_lengths.max()), device=branches.device)  # [queries]
+        key_places = torch.arange(int(key_lengths.max()), device=branches.device)  # [keys]
+        own_places = query_places.minimum(query_lengths - 1)  # [rows, queries]
         depths = key_lengths - query_lengths + own_places
         return _Padded(
-            queries=self.query_starts[:-1, None] + own_places,
-            keys=self.key_starts[:-1, None] + key_places.minimum(key_lengths - 1),
+            queries=self.query_starts[branches] + own_places,
+            keys=self.branches.key_nodes[self.key_starts[branches] + key_places.minimum(key_lengths - 1)],
             distances=depths[:, None, :, None] - key_places,
             real=(query_places < query_lengths).flatten().nonzero()[:, 0],
         )
 
 
 class _Padded(NamedTuple):
-    queries: torch.Tensor  # [branches, queries], their places among the branches' queries
-    keys: torch.Tensor  # [branches, keys], likewise
-    distances: torch.Tensor  # [branches, 1, queries, keys], how far each key lies before each query
-    real: torch.Tensor  # [nodes], the flat places of the queries that are no padding
+    queries: torch.Tensor  # [rows, queries], their places among the branches' queries
+    keys: torch.Tensor  # [rows, keys], their nodes
+    distances: torch.Tensor  # [rows, 1, queries, keys], how far each key lies before each query
+    real: torch.Tensor  # the flat places of the queries that are no padding
 
 
 def _starts(lengths: list[int], device: torch.device) -> torch.Tensor:
@@ -180,6 +188,11 @@ def _attend_branches(
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     """The output of some branches. `query` has their nodes, and `key` and `value` have all nodes."""
+    if tree.is_tiny and sinks is None and not _has_flash_kernel(query, value):
+        outputs = torch.cat([_attend_padded(query, key, value, rows, scaling, window) for rows in tree.padded])
+        places = torch.cat([rows.queries.flatten()[rows.real] for rows in tree.padded])
+        return outputs.index_select(0, places.argsort())
+
     if tree.key_nodes is not None:
         # One gather serves all branches. A slice for each would cost a full-size gradient for each.
         key = key.index_select(0, tree.key_nodes)  # [keys, key heads, head size]
@@ -187,8 +200,6 @@ def _attend_branches(
 
     if _has_flash_kernel(query, value):
         output = _attend_with_flash(query, key, value, tree, scaling, window, sinks)
-    elif tree.padded and sinks is None:
-        output = _attend_padded(query, key, value, tree.padded, scaling, window)
     else:
         queries = query.split(tree.query_lengths)
         keys = key.split(tree.key_lengths)
@@ -275,10 +286,10 @@ def _attend_padded(
     scaling: float | None,
     window: int | None,
 ) -> torch.Tensor:
-    """All branches in one call, each as a row of a batch."""
+    """Many branches in one call, each as a row of a batch."""
 
     def as_rows(tensor: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-        """[branches, heads, places, head size]"""
+        """[rows, heads, places, head size]"""
         return tensor.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
 
     is_seen = padded.distances >= 0

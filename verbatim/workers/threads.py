@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from contextvars import Context, ContextVar
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -51,8 +51,7 @@ class Worker:
         self.newest_call = EnvCall()
         self._env: Any = None
         self._timeout = timeout
-        self._context = Context()  # An env's context variables end with it, though its thread serves others.
-        self._jobs: queue.SimpleQueue[Any] | None = _take_thread()
+        self._jobs: queue.SimpleQueue[Any] | None = _start_thread()
         self._task: EpisodeTask | None = None  # It awaits the env's async methods, once there has been one.
 
     async def open(self, make_env: Callable[[], Any]) -> None:
@@ -61,8 +60,8 @@ class Worker:
     async def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """The result of `function(env, *args)`, which may be async. Whatever goes wrong is raised as EnvFailed."""
         call = self.newest_call = EnvCall(self._env)
-        self._jobs = self._jobs or _take_thread()
-        self._jobs.put(partial(self._context.run, self._run, call, partial(self._apply, function, *args)))
+        self._jobs = self._jobs or _start_thread()
+        self._jobs.put(partial(self._run, call, partial(self._apply, function, *args)))
         try:
             await self._wait_for(call)
         finally:
@@ -73,12 +72,9 @@ class Worker:
         return call.outcome.result()
 
     async def close(self) -> None:
-        """Close the env, if there is one, and leave its thread to another."""
+        """Close the env, if there is one, and end its thread."""
         try:
             await self.call(close_env)
-            if self._jobs:
-                _idle_threads.append(self._jobs)
-                self._jobs = None
         finally:
             self._retire_thread()
             if self._task:
@@ -118,7 +114,6 @@ class Worker:
     def _stop(self, call: "EnvCall") -> None:
         """End the call's code as far as that can be done. Its thread may be blocked, so the next call gets another."""
         call.stopped = True  # A pool sees this, and kills the call's process.
-        self._context = self._context.copy()  # The blocked thread is still inside the old one.
         self._retire_thread()
         for thread in call.threads.copy():
             threading.Thread(target=_stop_thread, args=[call, thread], daemon=True).start()
@@ -168,20 +163,16 @@ def run_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
         asyncio._set_running_loop(outer)
 
 
-_idle_threads: list[queue.SimpleQueue[Any]] = []  # Their envs have closed. Each is known by its queue.
-os.register_at_fork(after_in_child=_idle_threads.clear)
+def _start_thread() -> queue.SimpleQueue[Any]:
+    """Start a thread, and return the queue of jobs that it serves until it gets None.
 
-
-def _take_thread() -> queue.SimpleQueue[Any]:
-    """The queue of an idle thread or a new one, which serves its jobs until it gets None."""
-    with suppress(IndexError):
-        return _idle_threads.pop()
+    No thread serves a second env, which would find what the first had left there, such as a closed event loop.
+    """
     jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def serve() -> None:
         for job in iter(jobs.get, None):
             job()
-            del job  # An idle thread must not keep its last env alive.
 
     try:
         threading.Thread(target=serve, daemon=True).start()
