@@ -53,8 +53,7 @@ def assert_stopped_in_other_processes(faults, engine, rank_count, tiny_model, ou
     if "not_repacked" in faults[0]:
         options += ["--dtype", "auto"]  # vLLM repacks weights only for a precision that the CPU has instructions for.
     flags = runs.flags(tiny_model(architecture_for(faults[0])), out, *options)
-    process = runs.start([",".join(faults), *flags], rank_count, "tests/helpers/faults.py", PYTHONPATH=str(runs.ROOT))
-    output = runs.finish(process)
+    output = runs.run([",".join(faults), *flags], rank_count, "tests/helpers/faults.py", PYTHONPATH=str(runs.ROOT))
     for fault in faults:
         for rank in range(rank_count):
             assert re.search(f"{fault} on rank {rank}: .*{FAULTS[fault][1]}", output), output

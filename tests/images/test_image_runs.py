@@ -42,10 +42,9 @@ def test_two_ranks_learn_as_one_does_when_a_rank_or_a_step_has_no_image(vision_m
     options = [*LOOKS, "--algo", "ppo", "--kl-coef", 0.1, "--prompts-per-step", 1, "--micro-batch-tokens", 1]
     options += ["--group-size", 3, "--lr", 1e-5, "--critic-lr", 1e-5]
     model = vision_model("gemma3")
-    two = runs.start(runs.flags(model, tmp_path / "two", *options, "--steps", 3, env=None), ranks=2)
+    runs.run(runs.flags(model, tmp_path / "two", *options, "--steps", 3, env=None), ranks=2)
     runs.train(model, tmp_path / "one", *options, "--steps", 1, env=None)
     one = runs.train(model, tmp_path / "one", *options, "--steps", 3, env=None)  # This is a resume.
-    runs.finish(two)
     assert {bool(runs.episodes(tmp_path / "two", step)[0].turns[0].images) for step in (1, 2, 3)} == {False, True}
     for name in ("policy/grad_norm", "critic/grad_norm"):
         assert [row[name] for row in runs.metrics(tmp_path / "two")] == pytest.approx(
