@@ -64,9 +64,10 @@ class PrefixCache:
         nodes = np.full((len(paths), width), _ROOT)
         for row, path in zip(nodes, paths, strict=True):
             row[width - len(path) :] = path
-        index = torch.from_numpy(nodes).to(self._states[0].device)
-        for layer, (keys, values) in enumerate(zip(self._states[::2], self._states[1::2], strict=True)):
-            cache.update(keys[index].transpose(1, 2), values[index].transpose(1, 2), layer)
+        index = torch.from_numpy(nodes.flatten()).to(self._states[0].device)
+        for layer, states in enumerate(zip(self._states[::2], self._states[1::2], strict=True)):
+            keys, values = (one.index_select(0, index).unflatten(0, nodes.shape).transpose(1, 2) for one in states)
+            cache.update(keys, values, layer)
         return cache
 
     def write(self, cache: Any, rows: dict[int, tuple[list[int], list[int]]]) -> None:
