@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 import re
 import shutil
 
@@ -169,3 +170,9 @@ def test_help_starts_with_a_first_runs_flags_and_shows_each_flag_once(capsys):
     assert {"--offload", "--tensor-parallel"} <= set(groups["memory"]) and "--eval-every" in groups["evaluation"]
     shown = sum(groups.values(), [])
     assert len(shown) == len(set(shown)) == len(vars(train_grpo.parse(["--env", "calculator"])))
+
+
+def test_the_flags_can_be_sent_to_another_process():
+    args = train_grpo.parse(["--env", "calculator", "--steps", 3])
+    sent = pickle.loads(pickle.dumps(args))
+    assert (sent, sent.given) == (args, {"env", "steps"})

@@ -14,7 +14,7 @@ import shlex
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -195,19 +195,19 @@ class Sources(argparse.Action):
 
 def bounded(kind: type, low: float, high: float = math.inf, above: bool = False) -> Callable[[str], Any]:
     """An argparse type for numbers from `low` to `high`. With `above`, `low` itself is refused."""
+    parse: Any = partial(_within, kind, low, high, above)  # Unlike a closure, it lets the flags be pickled.
+    parse.__name__ = kind.__name__  # argparse names the type in its errors.
+    return parse
+
+
+def _within(kind: type, low: float, high: float, above: bool, text: str) -> Any:
+    value = kind(text)
+    if low <= value <= high and not (above and value == low):
+        return value
     limits = f"above {low}" if above else f"at least {low}"
     if high < math.inf:
         limits += f" and at most {high}"
-
-    def parse(text: str) -> Any:
-        value = kind(text)
-        is_within = low <= value <= high
-        if not is_within or (above and value == low):
-            raise argparse.ArgumentTypeError(f"must be {limits}, not {text}")
-        return value
-
-    parse.__name__ = kind.__name__  # argparse names the type in its errors.
-    return parse
+    raise argparse.ArgumentTypeError(f"must be {limits}, not {text}")
 
 
 COUNT = bounded(int, 1)
