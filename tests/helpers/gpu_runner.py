@@ -57,11 +57,26 @@ def watch_scheduler():
     Scheduler.schedule = schedule_and_count
 
 
+def pause_in_mid_reply():
+    """A step that leaves requests in the engine ends only once one of them has begun its reply."""
+    from verbatim.sampling.sampler import Sampler
+
+    advance = Sampler._advance
+
+    def advance_to_a_reply(sampler):
+        advance(sampler)
+        while sampler.engine.running and not sampler.engine.unfinished_turns():
+            advance(sampler)
+
+    Sampler._advance = advance_to_a_reply
+
+
 if __name__ == "__main__":
     quiet_libraries()
     use_v2_runner()
     schedule_ahead()
     watch_scheduler()
+    pause_in_mid_reply()
     status = train_grpo.main()
     print("vLLM's steps:", json.dumps(seen))
     sys.exit(status)

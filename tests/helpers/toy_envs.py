@@ -56,6 +56,14 @@ class Uneven(Noise):
         return super().reset(task)
 
 
+class ShortFirst(Uneven):
+    """The two tasks that seed 0 draws first are short, so the first step leaves the others under way."""
+
+    def reset(self, task):
+        self.limits = Limits(max_turns=1, max_turn_tokens=2 if task["number"] in (9, 2) else None)
+        return Noise.reset(self, task)
+
+
 class WaitsForStep2(Uneven):
     def __init__(self, slow, metrics):
         super().__init__()

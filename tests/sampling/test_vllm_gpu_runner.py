@@ -25,8 +25,7 @@ def run(tiny_model, tmp_path_factory):
     options += "--dtype bfloat16 --lora-rank 8 --lr 1e-2 --max-staleness 1".split()
     # The cache has six blocks, and a reply that outgrows its first may find none.
     options += ["--max-turn-tokens", 24, "--max-context-tokens", 128, "--cpu-kv-cache-gib", 6 * 16 / 2**20]
-    arguments = runs.flags(tiny_model(), out, *options, env="Uneven")
-    arguments.remove("--batched")
+    arguments = runs.flags(tiny_model(), out, *options, env="ShortFirst")
     process = runs.start(arguments, script="tests/helpers/gpu_runner.py", PYTHONPATH=f"{runs.ROOT}:{TRITON}")
     out.with_suffix(".out").write_text(runs.finish(process))
     return out

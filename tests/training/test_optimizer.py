@@ -66,6 +66,7 @@ def assert_resumes_to_the_same_bits(kind, model, out, ranks):
     for number in range(2):
         take_step(whole, number)
     checkpoints.save(2, {"policy": whole})
+    checkpoints.wait()
     resumed = load(model, ranks, KINDS[kind])
     checkpoints.load(2, {"policy": resumed})
     for policy in (whole, resumed):
