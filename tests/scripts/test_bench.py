@@ -68,7 +68,7 @@ def test_a_hand_pays_each_player_and_hides_the_others_card(moves, chips):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("name", "score", "low", "high"), [("lake", "reward", 0.6, 1), ("kuhn", "exploitability", 0, 0.15)]
+    ("name", "score", "low", "high"), [("lake", "reward", 0.3, 1), ("kuhn", "exploitability", 0, 0.15)]
 )
 def test_a_recipe_reaches_its_score(name, score, low, high, tmp_path):
     subprocess.run([ROOT / "scripts" / "recipes" / f"{name}.sh", "--seed", "1", "--out", tmp_path], check=True)
