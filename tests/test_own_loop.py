@@ -142,6 +142,20 @@ def test_what_cannot_be_sampled_or_trained_is_refused_or_fails_alone(tiny_model,
     assert runs.metrics(tmp_path)[0]["episode/failed"] == 4 and "episode/retried_steps" not in runs.metrics(tmp_path)[0]
 
 
+def test_a_restart_of_a_game_trains_only_the_moves_after_it(tiny_model, tmp_path):
+    kuhn = ["--env", f"{ROOT / 'scripts' / 'recipes' / 'kuhn.py'}:Kuhn", "--steps", 1, "--max-turn-tokens", 1]
+    with Run(parse(runs.flags(tiny_model(), tmp_path, *kuhn))) as run:
+        for _ in run.steps:
+            hand = run.sample(run.tasks[:1], group_size=1)[0]  # A random model never bets, so both players pass.
+            restarts = run.sample([run.restart(hand, 1)])
+            end_step(run, restarts)
+    assert len(restarts) == 4
+    for restart in restarts:
+        assert [(turn.role, turn.trained) for turn in restart.turns] == [("first", False), ("second", True)]
+        assert restart.role_rewards == hand.role_rewards == {"first": -1, "second": 1} and restart.reward == 1
+    assert runs.metrics(tmp_path)[0]["tokens/sampled"] == 2 + 4
+
+
 def test_broken_tasks_that_a_loop_picks_are_no_outage(tiny_model, tmp_path):
     with Run(parse(runs.flags(tiny_model(), tmp_path, "--steps", 1))) as run:
         broken = replace(run.tasks[0], row={})

@@ -15,6 +15,7 @@ import checkpoint
 import update
 from episode import Turn
 from verbatim.ranks import Ranks
+from verbatim.run.record import Record
 from verbatim.training.policy import Policy
 from verbatim.user_error import UserError
 
@@ -62,6 +63,8 @@ def take_step(policy, number, weight_decay=0.0):
 
 def assert_resumes_to_the_same_bits(kind, model, out, ranks):
     whole = load(model, ranks, KINDS[kind])
+    out.mkdir(parents=True, exist_ok=True)
+    ranks.on_main(Record(out, None, "train_grpo", "test", "", "", {}, [], [], None).write)
     checkpoints = checkpoint.Checkpoints(out, ranks)
     for number in range(2):
         take_step(whole, number)
