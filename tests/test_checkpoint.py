@@ -218,6 +218,17 @@ def wait_for(condition, process):
         time.sleep(0.001)
 
 
+def stop_while_it_exists(path, process):
+    """A write is brief, so one that has ended by the time of the stop is passed over."""
+    while True:
+        wait_for(path.exists, process)
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        if path.exists():
+            return
+        process.send_signal(signal.SIGCONT)
+
+
 @pytest.mark.parametrize(
     ("kills", "extra"),
     [
@@ -244,7 +255,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bits(kills, extra, ti
         time.sleep(rng.uniform(0, 3 * step_seconds))
         if kill % 2:
             wait_for(lambda: not aside.exists(), process)
-            wait_for(aside.exists, process)
+            stop_while_it_exists(aside, process)
         process.kill()
         runs.finish(process, -signal.SIGKILL)
         mid_save += aside.exists()
