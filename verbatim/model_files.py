@@ -195,6 +195,16 @@ def load_config(folder: Path) -> Any:
         raise UserError(f"cannot read the configuration of {folder}: {first_line(error)}") from None
 
 
+def positions_of(config: Any) -> int | None:
+    """The longest context that the model's config allows, if it says."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def longest_context(config: Any) -> int | None:
+    """The longest context in which a token's log-prob depends on its own context alone."""
+    return longrope_switch(config) or positions_of(config)
+
+
 def longrope_switch(config: Any) -> int | None:
     """The length at which LongRoPE changes from its short rotations to its long ones, or None for any other RoPE."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}

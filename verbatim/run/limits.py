@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from episode import Episode
-from verbatim.model_files import load_config, longrope_switch
+from verbatim.model_files import load_config, longest_context, longrope_switch, positions_of
 from verbatim.run.record import Record
 from verbatim.sampling.conversation import RolloutConfig
 from verbatim.user_error import UserError
@@ -15,15 +15,16 @@ DEFAULT_CONTEXT_TOKENS = 4096
 
 def context_tokens(args: argparse.Namespace, model: Path, saved: Record | None = None) -> int:
     """The most tokens in a prompt and its reply. By default it grows by --max-turn-tokens, within the model's own."""
-    positions = _positions_of(model)
+    config = load_config(model)
+    positions = positions_of(config)
     asked = args.max_context_tokens
     if asked and positions and asked > positions:
         raise UserError(f"--max-context-tokens {asked} is more than the model's {positions} positions.")
     default = DEFAULT_CONTEXT_TOKENS + (vars(args).get("max_turn_tokens") or 0)
     if saved and _has_limits_of(saved, args):
         default = saved.context_tokens or default
-    context = asked or min(default, _own_context(model) or default)
-    switch = longrope_switch(load_config(model))
+    context = asked or min(default, longest_context(config) or default)
+    switch = longrope_switch(config)
     if switch and context > switch:
         raise UserError(
             f"the context has {context} tokens, and past {switch} this model's LongRoPE gives all tokens of a batch "
@@ -58,7 +59,7 @@ def refuse_cut_by_default(episodes: list[Episode], context: int, model: Path) ->
         problem = f"{len(ended)} of the first {len(played)} episodes were ended"
     else:
         return
-    if context == _own_context(model):
+    if context == longest_context(load_config(model)):
         cause = f"the model's own context of {context:,} tokens, which no flag can raise"
         remedy = "Use a model with a longer one, or set a lower --max-turn-tokens."
     else:
@@ -73,12 +74,3 @@ def refuse_cut_by_default(episodes: list[Episode], context: int, model: Path) ->
 
 def _has_limits_of(saved: Record, args: argparse.Namespace) -> bool:
     return all(saved.flags.get(name) == vars(args).get(name) for name in ("max_turn_tokens", "max_context_tokens"))
-
-
-def _own_context(model: Path) -> int | None:
-    """The longest context in which the model can be trained."""
-    return longrope_switch(load_config(model)) or _positions_of(model)
-
-
-def _positions_of(model: Path) -> int | None:
-    return getattr(load_config(model).get_text_config(), "max_position_embeddings", None)

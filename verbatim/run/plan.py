@@ -12,7 +12,7 @@ import torch
 from verbatim.console import say
 from verbatim.hardware import compute_dtype, host_room
 from verbatim.loading import in_start_folder
-from verbatim.model_files import check_config_unquantized, fetch_config, load_config, read_json
+from verbatim.model_files import check_config_unquantized, fetch_config, load_config, positions_of, read_json
 from verbatim.ranks import Ranks, check_engine_size
 from verbatim.run.limits import context_tokens
 from verbatim.run.shared_flags import as_typed
@@ -103,7 +103,7 @@ def _shape(folder: Path, dtype: torch.dtype) -> Shape:
 
 
 def _check_teachers_context(name: str, folder: Path, context: int) -> None:
-    positions = getattr(load_config(folder).get_text_config(), "max_position_embeddings", None)
+    positions = positions_of(load_config(folder))
     if positions and positions < context:
         raise UserError(f"--teacher {name} has only {positions} positions. Pass --max-context-tokens {positions}.")
 

@@ -46,7 +46,6 @@ class Scores:
     """One entry for each sampled token of the step; zero for those that were not asked for."""
 
     outputs: torch.Tensor  # [tokens], log-probs or values
-    entropy: torch.Tensor  # [tokens]
     computed_tokens: int
     loss: float
     faults: list[TurnFault] = field(default_factory=list)  # The turns that are not as their engine stamped them.
@@ -105,7 +104,6 @@ class ShardedModel:
         """Forward passes over `turns`. With a `loss`, backward passes too, which add to the gradient."""
         device = self.ranks.device
         all_outputs = torch.zeros(token_count, device=device)
-        all_entropy = torch.zeros(token_count, device=device)
         total_loss = torch.zeros((), dtype=torch.float64, device=device)
         computed_tokens = 0
         faults = []
@@ -132,13 +130,11 @@ class ShardedModel:
                     (value * self.ranks.count).backward()
                     total_loss += value.detach()
             all_outputs[batch.tokens] = outputs.detach()
-            all_entropy[batch.tokens] = entropy.detach()
         self._reshard()
         computed_tokens = int(self.ranks.sum(torch.tensor(computed_tokens)))
         self.operations += computed_tokens * self._operations_per_token(has_backward=loss is not None)
         return Scores(
             outputs=self.ranks.sum(all_outputs),
-            entropy=self.ranks.sum(all_entropy),
             computed_tokens=computed_tokens,
             loss=float(self.ranks.sum(total_loss)),
             faults=self._of_all_ranks(faults),

@@ -6,7 +6,7 @@ from typing import Any
 
 from episode import Episode
 from verbatim.console import say
-from verbatim.model_files import can_take_images, end_token_ids, load_config, load_tokenizer, longrope_switch
+from verbatim.model_files import can_take_images, end_token_ids, load_config, load_tokenizer, longest_context
 from verbatim.ranks import Ranks
 from verbatim.training.check import TurnFault
 from verbatim.training.policy import Policy
@@ -30,7 +30,7 @@ def check_teacher(
     if has_images and not can_take_images(load_config(folder)):
         raise UserError(f"the tasks have images, and --teacher {name} takes only text. Choose one that takes images.")
     config = load_config(folder)
-    positions = longrope_switch(config) or getattr(config.get_text_config(), "max_position_embeddings", None)
+    positions = longest_context(config)
     if positions and positions < max_context_tokens:
         raise UserError(f"--teacher {name} has only {positions} positions. Pass --max-context-tokens {positions}.")
 
