@@ -12,7 +12,7 @@ import torch
 from verbatim.console import say
 from verbatim.hardware import compute_dtype, host_room
 from verbatim.loading import in_start_folder
-from verbatim.model_files import check_config_unquantized, fetch_config, load_config, positions_of, read_json
+from verbatim.model_files import check_config_unquantized, fetch_config, load_config, read_json
 from verbatim.ranks import Ranks, check_engine_size
 from verbatim.run.limits import context_tokens
 from verbatim.run.shared_flags import as_typed
@@ -21,6 +21,7 @@ from verbatim.sampling.transformers_engine import BATCH_SHARE
 from verbatim.sampling.vllm_start import RECURRENT_SEQUENCES, tensor_parallel_sizes
 from verbatim.training.memory import FAMILIES, GIB, Held, MemorySettings, Shape
 from verbatim.training.sequence_parallel import check_size, sizes_that_work
+from verbatim.training.teacher import check_teachers_context
 from verbatim.user_error import UserError
 
 _GPUS_PER_NODE = 8  # what --plan assumes
@@ -61,7 +62,7 @@ class Job:
         teacher = None
         if flags.get("teacher") or flags.get("teacher_hint"):
             teacher = _config_folder(args.teacher or args.model)
-            _check_teachers_context(args.teacher, teacher, context)
+            check_teachers_context(args.teacher, teacher, context)
         for trainers_own in filter(None, [folder, teacher]):
             check_size(args.sequence_parallel, load_config(trainers_own), gpus)
         if engine == "vllm":
@@ -100,12 +101,6 @@ def _shape(folder: Path, dtype: torch.dtype) -> Shape:
     if family not in FAMILIES:
         raise _CannotCount(f"it has a model of the family {family}")
     return Shape(folder, dtype)
-
-
-def _check_teachers_context(name: str, folder: Path, context: int) -> None:
-    positions = positions_of(load_config(folder))
-    if positions and positions < context:
-        raise UserError(f"--teacher {name} has only {positions} positions. Pass --max-context-tokens {positions}.")
 
 
 def _check_vllm_can_split(size: int, folder: Path, gpus: int) -> None:

@@ -29,8 +29,11 @@ def check_teacher(
         )
     if has_images and not can_take_images(load_config(folder)):
         raise UserError(f"the tasks have images, and --teacher {name} takes only text. Choose one that takes images.")
-    config = load_config(folder)
-    positions = longest_context(config)
+    check_teachers_context(name, folder, max_context_tokens)
+
+
+def check_teachers_context(name: str, folder: Path, max_context_tokens: int) -> None:
+    positions = longest_context(load_config(folder))
     if positions and positions < max_context_tokens:
         raise UserError(f"--teacher {name} has only {positions} positions. Pass --max-context-tokens {positions}.")
 
